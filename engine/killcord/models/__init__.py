@@ -1,0 +1,61 @@
+"""From a name or a path to a GGUF file on this machine: found, downloaded or imported."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from killcord.errors import ModelError
+from killcord.models import gguf_files, importer, quants
+from killcord.models.reference import PathReference, RepoReference, parse_reference
+from killcord.models.source import MissingFiles, Source
+from killcord.progress import Report
+
+__all__ = ["LocalModel", "find_model"]
+
+
+@dataclass(frozen=True)
+class LocalModel:
+    """`name` is what replies call the model, never a path. `path` is its GGUF, or the first part of it."""
+
+    name: str
+    path: Path
+
+
+def find_model(model: str | os.PathLike[str], report: Report) -> LocalModel:
+    """Find `model`, a GGUF file, a `folder[:quant]` or a `repo[:quant]`. Blocks until it is on disk."""
+    try:
+        match parse_reference(model):
+            case RepoReference(repo, quant):
+                return LocalModel(_with_quant(repo, quant), _find_in_repo(repo, quant, report))
+            case PathReference(path, quant) if path.is_dir():
+                name = _with_quant(path.resolve().name if path.name == ".." else path.name, quant)
+                return LocalModel(name, _find_in(Source.of_folder(path), quant, report))
+            case PathReference(path, None):
+                return LocalModel(gguf_files.stem(path.name), gguf_files.checked_first_part(path))
+            case reference:
+                raise ModelError(f"A single file has no quants to choose from: drop ':{reference.quant}'.")
+    except OSError as error:
+        raise ModelError(f"Cannot read {error.filename or model}: {error.strerror or error}.") from error
+
+
+def _with_quant(name: str, quant: str | None) -> str:
+    return f"{name}:{quant}" if quant else name
+
+
+def _find_in_repo(repo: str, quant: str | None, report: Report) -> Path:
+    from killcord.models import hub  # huggingface_hub is slow to import, and a local model does without it.
+
+    for snapshot in hub.cached_snapshots(repo):
+        with suppress(MissingFiles):
+            return _find_in(snapshot, quant, report)
+    with hub.open_latest_snapshot(repo, report) as latest:
+        return _find_in(latest, quant, report)
+
+
+def _find_in(source: Source, quant: str | None, report: Report) -> Path:
+    ggufs = quants.list_ggufs(source.files)
+    if not ggufs or (importer.can_write(source, quant) and not quants.matching(ggufs, quant)):
+        return importer.import_checkpoint(source, quant, report)
+    parts = gguf_files.part_names(quants.choose(ggufs, quant, source.label))
+    return gguf_files.checked_first_part(source.fetch(parts)[0])

@@ -1,0 +1,122 @@
+"""The process behind `downloader`: `downloader_child.py REPO CACHE`. It imports nothing of Killcord's.
+
+It reads one JSON request a line: `{}` lists the repo, `{"commit", "name"}` downloads a file. It answers with
+any number of `{"done", "total"}`, then `{"result"}` or `{"error"}`. The end of its input stops it, so it
+does not outlive its parent, even one that is killed.
+"""
+
+import errno
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from queue import SimpleQueue
+from typing import Any, Self
+
+from huggingface_hub import constants, errors, hf_hub_download, model_info, snapshot_download
+
+_CLEAN_UP_LIMIT = 2.0
+_CHUNK_BYTES = 1 << 18
+_LOG_IN = "run `hf auth login` or set HF_TOKEN"
+
+
+def _send(**message: object) -> None:
+    os.write(sys.stdout.fileno(), json.dumps(message).encode() + b"\n")
+
+
+class _ProgressSender:
+    """As much of a progress bar as the hub's client uses."""
+
+    def __init__(self, total: int | None = None, **_looks: object) -> None:
+        self._total = total
+        self._written = 0
+        self._received = 0
+
+    def update(self, count: int) -> None:
+        self._written += count
+        self._send_position()
+
+    def update_transfer(self, count: int) -> None:
+        self._received += count
+        self._send_position()
+
+    def _send_position(self) -> None:
+        # Xet writes long after it receives, and receives less than it writes.
+        done = max(self._written, self._received)
+        _send(done=min(done, self._total or done), total=self._total)
+
+    def _ignore(self, *_args: object, **_options: object) -> None:
+        pass
+
+    set_postfix_str = set_transfer_postfix_str = __exit__ = _ignore
+
+    def __enter__(self) -> Self:
+        return self
+
+
+def _list_files(repo: str, cache: str) -> tuple[str | None, list[str]]:
+    info = model_info(repo, revision="main", timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    # Downloads nothing, but stores the listing and the branch's commit for starts without a network.
+    snapshot_download(repo, cache_dir=cache, allow_patterns=[])
+    return info.sha, [file.rfilename for file in info.siblings or []]
+
+
+def _download(repo: str, cache: str, commit: str, name: str) -> None:
+    bar: Any = _ProgressSender
+    hf_hub_download(repo, name, revision=commit, cache_dir=cache, tqdm_class=bar)
+
+
+def _explain(error: BaseException, repo: str, cache: str) -> str:
+    detail = " ".join(str(error).split()).rstrip(".") or type(error).__name__
+    match error:
+        case errors.LocalEntryNotFoundError(__cause__=BaseException() as cause):
+            return _explain(cause, repo, cache)
+        case errors.GatedRepoError():
+            return f"{repo} is gated. Accept its terms at {constants.ENDPOINT}/{repo}, then {_LOG_IN}."
+        case errors.RepositoryNotFoundError():
+            return f"{repo} is neither a path nor a Hugging Face repo. If it is a private repo, {_LOG_IN}."
+        case errors.OfflineModeIsEnabled():
+            return f"{repo} is not fully cached, and HF_HUB_OFFLINE is set. Unset it to download the model."
+        case errors.HfHubHTTPError(response=response):
+            fix = f"Check its name, and {_LOG_IN}"
+            if response.status_code == 429 or response.is_server_error:
+                fix = "Try again later"
+            return f"{constants.ENDPOINT} answered HTTP {response.status_code} for {repo}. {fix}."
+        case OSError(errno=errno.ENOSPC | errno.EDQUOT | errno.EACCES | errno.EROFS | errno.ENOTDIR):
+            return (
+                f"Cannot write to {cache}: {error.strerror}. Fix that, or set HF_HUB_CACHE to another folder."
+            )
+    return f"Cannot download {repo} from {constants.ENDPOINT} ({detail}). Check the connection and try again."
+
+
+def _read_requests(requests: SimpleQueue[bytes]) -> None:
+    # Unbuffered: a thread that holds the lock of sys.stdin makes the interpreter abort at exit.
+    for line in os.fdopen(sys.stdin.fileno(), "rb", buffering=0):
+        requests.put(line)
+    # On KeyboardInterrupt the hub's client ends its Xet session and removes its partial file.
+    os.kill(os.getpid(), signal.SIGINT)
+    time.sleep(_CLEAN_UP_LIMIT)
+    os._exit(1)
+
+
+def _serve(repo: str, cache: str) -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it as ignored.
+    constants.DOWNLOAD_CHUNK_SIZE = _CHUNK_BYTES  # The default of 10 MB freezes the bar on a slow line.
+    requests: SimpleQueue[bytes] = SimpleQueue()
+    threading.Thread(target=_read_requests, args=(requests,), daemon=True).start()
+    while True:
+        request = json.loads(requests.get())
+        try:
+            if request:
+                _download(repo, cache, **request)
+                _send(result=None)
+            else:
+                _send(result=_list_files(repo, cache))
+        except Exception as error:
+            _send(error=_explain(error, repo, cache))
+
+
+if __name__ == "__main__":
+    _serve(*sys.argv[1:])

@@ -1,0 +1,40 @@
+"""Imports a safetensors checkpoint as a GGUF, once."""
+
+from pathlib import Path
+
+from killcord.errors import ModelError
+from killcord.models.importer import cache
+from killcord.models.importer.checkpoint import Checkpoint, holds_checkpoint
+from killcord.models.quants import canonical
+from killcord.models.source import Source
+from killcord.progress import Report
+
+# Raise it with every change to what an import writes: cached imports are then rebuilt.
+VERSION = 1
+
+_WRITABLE_QUANTS = ("F32", "F16", "BF16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0")
+
+
+def can_write(source: Source, quant: str | None) -> bool:
+    return holds_checkpoint(source) and (quant is None or canonical(quant) in _WRITABLE_QUANTS)
+
+
+def import_checkpoint(source: Source, quant: str | None, report: Report) -> Path:
+    checkpoint = Checkpoint(source)
+    if not can_write(source, quant):
+        raise ModelError(
+            f"{source.label} cannot be imported as {quant!r}. "
+            f"Name one of {', '.join(_WRITABLE_QUANTS)}, or use a GGUF of the model."
+        )
+    quant = quant and canonical(quant)
+    slot = cache.Slot(source.label, quant)
+    if checkpoint.weights_are_local() and (entry := slot.entry(VERSION, checkpoint)).is_file():
+        return entry
+
+    from killcord.models.importer.convert import Conversion  # gguf and numpy are slow to import.
+
+    conversion = Conversion(checkpoint)  # Refuses what it can before the weights are downloaded.
+    entry = slot.entry(VERSION, checkpoint)
+    tensors = conversion.plan_tensors(report)
+    cache.build(entry, lambda path: conversion.write(path, tensors, quant, report), report)
+    return entry

@@ -1,0 +1,75 @@
+"""Keeps imported models: a folder for each source and quant, with one GGUF in it, named by its key."""
+
+import hashlib
+import os
+import re
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+from killcord.errors import ModelError
+from killcord.models.importer.checkpoint import Checkpoint
+from killcord.progress import Progress, Report
+
+_LOCK_POLL_INTERVAL = 0.05
+
+
+class Slot:
+    def __init__(self, label: str, quant: str | None) -> None:
+        readable = re.sub(r"[^\w.-]", "_", Path(label).name, flags=re.ASCII)[:80]
+        self._folder = _cache_root() / "imports" / f"{readable}-{quant or 'original'}-{_digest(label)}"
+
+    def entry(self, version: int, checkpoint: Checkpoint) -> Path:
+        return self._folder / f"{_digest(version, checkpoint.fingerprint())}.gguf"
+
+
+def build(entry: Path, write: Callable[[Path], None], report: Report) -> None:
+    """Make `entry` exist, whole or not at all. Of several processes one writes and the others wait."""
+    from filelock import FileLock  # Slow to import, and a cached model does without it.
+
+    lock = FileLock(entry.with_name("lock"))
+    try:
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        while not _try_to_acquire(lock.acquire):
+            report(Progress("Waiting for another import of this model", 0, None))
+        try:
+            if not entry.is_file():
+                _replace_contents(entry, write)
+        finally:
+            lock.release()
+    except OSError as error:
+        raise ModelError(
+            f"Cannot write the imported model to {entry.parent}: {error.strerror or error}. "
+            "Fix that, or set KILLCORD_CACHE to another folder."
+        ) from error
+
+
+def _try_to_acquire(acquire: Callable[[float], object]) -> bool:
+    try:
+        acquire(_LOCK_POLL_INTERVAL)
+    except TimeoutError:
+        return False
+    return True
+
+
+def _replace_contents(entry: Path, write: Callable[[Path], None]) -> None:
+    # Imports of earlier keys, and what a killed process left. They go first to make room.
+    for stale in [*entry.parent.glob("*.gguf"), *entry.parent.glob("*.partial")]:
+        stale.unlink()
+    partial = entry.with_name(f"{uuid.uuid4().hex}.partial")
+    try:
+        write(partial)
+        with partial.open("r+b") as file:
+            os.fsync(file)  # Or a power cut could leave the final name on missing data.
+        partial.replace(entry)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _cache_root() -> Path:
+    user_cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.environ.get("KILLCORD_CACHE") or Path(user_cache, "killcord")).expanduser().absolute()
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(ascii(values).encode()).hexdigest()[:16]

@@ -1,0 +1,61 @@
+"""Puts an architecture, a vocabulary and weights together as one GGUF."""
+
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from pathlib import Path
+from types import MappingProxyType
+from typing import Protocol
+
+import msgspec
+from gguf import GGUFWriter
+
+from killcord.models.importer.checkpoint import Checkpoint
+from killcord.models.importer.llama import Llama
+from killcord.models.importer.tensor_writer import write_file
+from killcord.models.importer.tensors import StoredTensor, Tensor, read_headers
+from killcord.progress import Report
+
+
+class Architecture(Protocol):
+    """Made from a checkpoint's small files, which it refuses unless it understands them."""
+
+    name: str
+
+    def describe(self, writer: GGUFWriter) -> None:
+        """Add the hyperparameters and the vocabulary."""
+
+    def arrange(self, stored: Mapping[str, StoredTensor], report: Report) -> dict[str, Tensor]:
+        """The tensors to write, by their names in GGUF."""
+
+
+_BY_MODEL_TYPE: Mapping[str | None, Callable[[Checkpoint], Architecture]] = MappingProxyType({"llama": Llama})
+
+
+class _CommonConfig(msgspec.Struct):
+    model_type: str | None = None
+    quantization_config: object = None
+    quantization: object = None
+    auto_map: dict[str, object] | None = None
+
+
+class Conversion:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        config = checkpoint.read_json("config.json", _CommonConfig)
+        if config.model_type not in _BY_MODEL_TYPE:
+            supported = ", ".join(map(repr, _BY_MODEL_TYPE))
+            raise checkpoint.refusal(f"its model_type is {config.model_type!r}, not {supported}")
+        if config.quantization_config or config.quantization:
+            raise checkpoint.refusal("its weights are already quantized (quantization_config)")
+        if config.auto_map:
+            raise checkpoint.refusal("it comes with code of its own (auto_map)")
+        self._checkpoint = checkpoint
+        self._architecture = _BY_MODEL_TYPE[config.model_type](checkpoint)
+
+    def plan_tensors(self, report: Report) -> dict[str, Tensor]:
+        return self._architecture.arrange(read_headers(self._checkpoint), report)
+
+    def write(self, path: Path, tensors: Mapping[str, Tensor], quant: str | None, report: Report) -> None:
+        # No general.name: llama.cpp changes the tokenizer of a model whose name looks like Phi-3's.
+        with closing(GGUFWriter(path, self._architecture.name)) as writer:
+            self._architecture.describe(writer)
+            write_file(writer, tensors, quant, self._checkpoint, report)

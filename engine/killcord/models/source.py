@@ -1,0 +1,51 @@
+"""A set of named files that holds a model: a folder, or a snapshot of a repo."""
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Self
+
+from killcord.errors import ModelError
+
+
+class MissingFiles(ModelError):
+    """The source lacks what is asked for. If it is a cached snapshot, the hub may still have it."""
+
+
+class Source:
+    """`label` tells it from all other sources. `files` are names under `root`, with forward slashes.
+
+    A file may be listed and not yet be on disk. `download` puts it there; without one it is missing.
+    """
+
+    def __init__(
+        self, label: str, root: Path, files: Iterable[str], download: Callable[[str], None] | None = None
+    ) -> None:
+        self.label = label
+        self.files = frozenset(files)
+        self._root = root
+        self._download = download
+
+    @classmethod
+    def of_folder(cls, folder: Path) -> Self:
+        root = folder.resolve()
+        # One level down is where quants and extra templates are kept, and a home folder stays quick to list.
+        return cls(str(root), root, visible_files(root, [*root.iterdir(), *root.glob("*/*")]))
+
+    def is_local(self, name: str) -> bool:
+        return (self._root / name).is_file()
+
+    def fetch(self, names: Sequence[str]) -> list[Path]:
+        """Where these files are on this machine, after any download."""
+        for name in names:
+            if name not in self.files or not (self._download or self.is_local(name)):
+                raise MissingFiles(f"{self.label} lacks {name!r}. Use a complete copy of the model.")
+        for name in names:
+            if self._download and not self.is_local(name):
+                self._download(name)
+        return [self._root / name for name in names]
+
+
+def visible_files(root: Path, paths: Iterable[Path]) -> list[str]:
+    """Leaves out hidden files, among them the `._model.gguf` that macOS puts on foreign disks."""
+    names = (path.relative_to(root) for path in paths if path.is_file())
+    return [name.as_posix() for name in names if not any(part.startswith(".") for part in name.parts)]
