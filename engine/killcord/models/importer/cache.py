@@ -5,6 +5,7 @@ import os
 import re
 import uuid
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from killcord.errors import ModelError
@@ -25,18 +26,11 @@ class Slot:
 
 def build(entry: Path, write: Callable[[Path], None], report: Report) -> None:
     """Make `entry` exist, whole or not at all. Of several processes one writes and the others wait."""
-    from filelock import FileLock  # Slow to import, and a cached model does without it.
-
-    lock = FileLock(entry.with_name("lock"))
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
-        while not _try_to_acquire(lock.acquire):
-            report(Progress("Waiting for another import of this model", 0, None))
-        try:
+        with _locked(entry.with_name("lock"), report):
             if not entry.is_file():
                 _replace_contents(entry, write)
-        finally:
-            lock.release()
     except OSError as error:
         raise ModelError(
             f"Cannot write the imported model to {entry.parent}: {error.strerror or error}. "
@@ -44,12 +38,14 @@ def build(entry: Path, write: Callable[[Path], None], report: Report) -> None:
         ) from error
 
 
-def _try_to_acquire(acquire: Callable[[float], object]) -> bool:
-    try:
-        acquire(_LOCK_POLL_INTERVAL)
-    except TimeoutError:
-        return False
-    return True
+def _locked(path: Path, report: Report) -> AbstractContextManager[object]:
+    from filelock import FileLock, Timeout  # Slow to import, and a cached model does without it.
+
+    while True:
+        try:
+            return FileLock(path).acquire(timeout=_LOCK_POLL_INTERVAL)
+        except Timeout:
+            report(Progress("Waiting for another import of this model", 0, None))
 
 
 def _replace_contents(entry: Path, write: Callable[[Path], None]) -> None:
