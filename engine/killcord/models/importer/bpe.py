@@ -14,18 +14,20 @@ _SPACE = "▁"
 _BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 _NEWLINE_BESIDE_TEXT = re.compile(r"\n[^\n]|[^\n]\n")
 
+_DIGITS = r"\p{N}"
+_GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-# (The splits in order, ignore_merges) -> llama.cpp's name, which implies both.
-_PRE_TOKENIZERS: Mapping[tuple[tuple[str, ...], bool], str] = MappingProxyType(
+# (The patterns that split text, in order, ignore_merges) -> llama.cpp's name, which implies both.
+_PRE_TOKENIZERS: Mapping[tuple[tuple[str | None, ...], bool], str] = MappingProxyType(
     {
-        (("gpt-2 words",), False): "gpt-2",
-        (("digits", "gpt-2 words"), False): "smollm",
-        ((_LLAMA3_WORDS, "bytes"), True): "llama-bpe",
-        ((_LLAMA3_WORDS, "bytes"), False): "dbrx",
-        ((_LLAMA3_WORDS.replace("{1,3}", ""), "bytes"), False): "qwen2",
+        ((_GPT2_WORDS,), False): "gpt-2",
+        ((_DIGITS, _GPT2_WORDS), False): "smollm",
+        ((_LLAMA3_WORDS,), True): "llama-bpe",
+        ((_LLAMA3_WORDS,), False): "dbrx",
+        ((_LLAMA3_WORDS.replace("{1,3}", ""),), False): "qwen2",
     }
 )
 _DECODERS = ("ByteLevel", "Metaspace", "Replace", "ByteFallback", "Fuse", "Strip")
@@ -34,6 +36,7 @@ _DECODERS = ("ByteLevel", "Metaspace", "Replace", "ByteFallback", "Fuse", "Strip
 class _Model(msgspec.Struct):
     vocab: dict[str, TokenId]
     merges: list[str | tuple[str, str]]
+    byte_level: bool = False
     byte_fallback: bool = False
     ignore_merges: bool = False
     unk_token: str | None = None
@@ -63,8 +66,9 @@ class Bpe:
         # Without a pre-tokenizer, llama.cpp's SentencePiece tokenizer is meant.
         self._pre_tokenizer: str | None = None
         self._space_before_first_text = False
-        normalizers, splits = flatten(file.normalizer), flatten(file.pre_tokenizer)
-        if model.byte_fallback:
+        normalizers = flatten(file.normalizer)
+        splits = flatten(file.piece_normalizer) + flatten(file.pre_tokenizer)
+        if model.byte_fallback and not model.byte_level:
             self._recognise_sentencepiece(normalizers, splits, added)
         else:
             self._recognise_byte_level(normalizers, splits)
@@ -72,8 +76,13 @@ class Bpe:
     def _recognise_byte_level(self, normalizers: list[Step], splits: list[Step]) -> None:
         if normalizers:
             raise self._refusal(f"its tokenizer has the normalizer {normalizers[0].get('type')!r}")
-        structure = (tuple(map(_name_split, splits)), self._model.ignore_merges)
-        if structure not in _PRE_TOKENIZERS:
+        byte_level, patterns = self._model.byte_level, tuple(map(_split_pattern, splits))
+        match splits:  # In version 1.0 the last step maps text to bytes, and may split it too.
+            case [*_, {"type": "ByteLevel", "add_prefix_space": False} as last]:
+                byte_level = True
+                patterns = patterns[:-1] + ((_GPT2_WORDS,) if last.get("use_regex", True) else ())
+        structure = (patterns, self._model.ignore_merges)
+        if not byte_level or structure not in _PRE_TOKENIZERS:
             raise self._refusal("its pre-tokenizer is not that of GPT-2, SmolLM or Llama 3")
         self._pre_tokenizer = _PRE_TOKENIZERS[structure]
 
@@ -90,11 +99,9 @@ class Bpe:
                 self._check_every_split_is_a_merge({token.content for token in added})
             case [] if normalizers == [mark_spaces]:
                 self._merge_within_lines()
-            case [
-                {"type": "Metaspace", "replacement": "▁", "split": False, "prepend_scheme": "first" | "never"}
-            ] if not normalizers:
+            case [step] if not normalizers and (scheme := _metaspace_scheme(step)) in ("first", "never"):
                 self._merge_within_lines()
-                self._space_before_first_text = splits[0]["prepend_scheme"] == "first"
+                self._space_before_first_text = scheme == "first"
             case _:
                 raise self._refusal(
                     "its byte-fallback tokenizer marks spaces in a way that llama.cpp does not"
@@ -131,13 +138,25 @@ class Bpe:
             writer.add_string("tokenizer.ggml.metaspace.prepend_scheme", "first")
 
 
-def _name_split(step: Step) -> str:
+def _split_pattern(step: Step) -> str | None:
+    """What the step cuts out of the text as pieces of their own, if that is all it does."""
+    if step.get("behavior", "Isolated") != "Isolated" or step.get("invert"):
+        return None
     match step:
-        case {"type": "ByteLevel", "add_prefix_space": False}:
-            return "gpt-2 words" if step.get("use_regex", True) else "bytes"
         case {"type": "Digits", "individual_digits": True}:
-            return "digits"
-        case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated", "invert": False}:
+            return _DIGITS
+        case {"type": "Split", "pattern": {"Regex": str(pattern) | {"pattern": str(pattern)}}}:
             return pattern
-        case _:
-            return "unknown"
+    return None
+
+
+def _metaspace_scheme(step: Step) -> str | None:
+    """Where the step puts a space in front, if it otherwise only marks spaces."""
+    if step.get("type") != "Metaspace" or step.get("replacement") != _SPACE:
+        return None
+    match step:
+        case {"prepend_scheme": str(scheme), "split": False}:
+            return scheme
+        case {"prepend": str(scheme), "whitespace_match": "only_space"}:
+            return scheme
+    return None

@@ -1,6 +1,6 @@
-"""The shape of tokenizer.json."""
+"""The shape of tokenizer.json, in version 1.0 of its format and in the 2.0 that tokenizers 1 saves."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -12,6 +12,7 @@ class AddedToken(msgspec.Struct):
     content: str
     id: TokenId = 0
     special: bool = False
+    control: bool = False
     normalized: bool = False
     lstrip: bool = False
     rstrip: bool = False
@@ -20,8 +21,10 @@ class AddedToken(msgspec.Struct):
 
 class TokenizerFile(msgspec.Struct):
     model: dict[str, Any]
+    version: Literal["1.0", "2.0"] = "1.0"
     added_tokens: list[AddedToken] = []
     normalizer: Step | None = None
+    piece_normalizer: Step | None = None
     pre_tokenizer: Step | None = None
     post_processor: Step | None = None
     decoder: Step | None = None

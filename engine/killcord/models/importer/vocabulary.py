@@ -119,8 +119,10 @@ class Vocabulary:
                 sides: list[list[int]] = [[]]
                 for piece in pieces:
                     match piece:
-                        case {"Sequence": _}:
+                        case {"Sequence": _} | {"seq": _}:
                             sides.append([])
+                        case {"ids": [int(token_id)]}:
+                            sides[-1].append(token_id)
                         case {"SpecialToken": {"id": str(text)}} if text in self._ids:
                             sides[-1].append(self._ids[text])
                         case _:
@@ -154,6 +156,6 @@ class Vocabulary:
             tokens[token_id] = text
             kinds[token_id] = TokenType.BYTE if text in self._bpe.byte_tokens else TokenType.NORMAL
         for token in self._added:
-            special = token.special or token.id in self._roles.values()
+            special = token.special or token.control or token.id in self._roles.values()
             kinds[token.id] = TokenType.CONTROL if special else TokenType.USER_DEFINED
         return tokens, kinds
