@@ -1,0 +1,3 @@
+from killcord_server.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""What the engine needs from a model, and llama.cpp behind it."""

@@ -1,0 +1,44 @@
+"""A `llama_batch` over numpy arrays, so that filling it costs a few slices for each chunk."""
+
+import ctypes
+from collections.abc import Sequence
+
+import llama_cpp
+import numpy as np
+
+from killcord.backend.protocol import Chunk
+
+
+class Batch:
+    def __init__(self, capacity: int) -> None:
+        self._tokens = np.zeros(capacity, np.int32)
+        self._positions = np.zeros(capacity, np.int32)
+        self._sequence_ids = np.zeros(capacity, np.int32)
+        self._outputs = np.zeros(capacity, np.int8)
+        self._offsets = np.arange(capacity, dtype=np.int32)
+        # llama.cpp wants a list of sequences for each token: every one points at its single id.
+        self._ones = np.ones(capacity, np.int32)
+        self._id_pointers = np.arange(capacity, dtype=np.uintp) * 4 + self._sequence_ids.ctypes.data
+        int32s = ctypes.POINTER(ctypes.c_int32)
+        self._batch = llama_cpp.llama_batch(
+            token=self._tokens.ctypes.data_as(int32s),
+            pos=self._positions.ctypes.data_as(int32s),
+            n_seq_id=self._ones.ctypes.data_as(int32s),
+            seq_id=self._id_pointers.ctypes.data_as(ctypes.POINTER(int32s)),
+            logits=self._outputs.ctypes.data_as(ctypes.POINTER(ctypes.c_int8)),
+        )
+
+    def fill(self, chunks: Sequence[Chunk]) -> llama_cpp.llama_batch:
+        """More tokens than the capacity is a ValueError here, where llama.cpp would abort the process."""
+        self._outputs.fill(0)
+        end = 0
+        for chunk in chunks:
+            begin, end = end, end + len(chunk.tokens)
+            if end > len(self._tokens):
+                raise ValueError(f"a batch holds at most {len(self._tokens)} tokens")
+            self._tokens[begin:end] = chunk.tokens
+            self._positions[begin:end] = self._offsets[: end - begin] + chunk.start
+            self._sequence_ids[begin:end] = chunk.sequence_id
+            self._outputs[end - 1] = chunk.wants_logits
+        self._batch.n_tokens = end
+        return self._batch

@@ -1,0 +1,110 @@
+"""A model's name and the settings -> a `LlamaBackend`, with what the settings left open chosen."""
+
+import os
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import llama_cpp
+import loky
+import psutil
+
+from killcord.backend.llama.context import LlamaBackend
+from killcord.backend.llama.logs import captured_errors
+from killcord.backend.llama.model import LlamaModel, first_cause
+from killcord.backend.llama.tokenizer import LlamaTokenizer
+from killcord.backend.protocol import BackendInfo
+from killcord.errors import ModelError
+from killcord.models import find_model
+from killcord.progress import Report
+from killcord.settings import DEFAULT_TOKENS, KVType, Settings
+
+_MAX_BATCH = 512
+_SMALLEST_POOL = 2048
+_GUESSED_FLOPS = 1e11
+# ggml's number for each type, and its bytes for each value.
+_KV_TYPES: dict[KVType, tuple[int, float]] = {
+    "f32": (0, 4),
+    "f16": (1, 2),
+    "bf16": (30, 2),
+    "q8_0": (8, 34 / 32),
+    "q5_1": (7, 24 / 32),
+    "q5_0": (6, 22 / 32),
+    "q4_1": (3, 20 / 32),
+    "q4_0": (2, 18 / 32),
+    "iq4_nl": (20, 18 / 32),
+}
+_FLASH_ATTENTION = {
+    None: llama_cpp.LLAMA_FLASH_ATTN_TYPE_AUTO,
+    False: llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED,
+    True: llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED,
+}
+
+
+@dataclass(frozen=True)
+class LlamaLoader:
+    model: str | os.PathLike[str]
+
+    def load(self, settings: Settings, report: Report) -> LlamaBackend:
+        local = find_model(self.model, report)
+        with ExitStack() as resources:
+            model = LlamaModel(local.name, local.path, settings.gpu_layers, report)
+            resources.callback(model.close)
+            vocab = llama_cpp.llama_model_get_vocab(model.handle)
+            if not model.generates_text or not vocab or not llama_cpp.llama_vocab_type(vocab):
+                raise ModelError(f"{local.name} ({model.description}) is not a model that generates text")
+            # Hyperthreads slow llama.cpp down, and threads beyond a container's quota stall it.
+            threads = settings.threads or loky.cpu_count(only_physical_cores=True)
+            context, pool = _open_context(model, settings, threads)
+            resources.callback(llama_cpp.llama_free, context)
+            device = "GPU" if model.on_gpu else "CPU"
+            info = BackendInfo(
+                name=local.name,
+                description=f"{model.description} on the {device}, {threads} threads, {settings.kv_type} KV",
+                trained_ctx=llama_cpp.llama_model_n_ctx_train(model.handle),
+                kv_tokens=pool,
+                max_batch=llama_cpp.llama_n_batch(context),
+                chat_template=model.chat_template,
+                guessed_token_seconds=2 * llama_cpp.llama_model_n_params(model.handle) / _GUESSED_FLOPS,
+            )
+            return LlamaBackend(context, LlamaTokenizer(vocab), info, resources.pop_all())
+
+
+def _open_context(
+    model: LlamaModel, settings: Settings, threads: int
+) -> tuple[llama_cpp.llama_context_p, int]:
+    params = llama_cpp.llama_context_default_params()
+    params.n_batch = params.n_ubatch = _MAX_BATCH
+    params.n_seq_max = params.n_outputs_max = settings.slots
+    params.n_threads = params.n_threads_batch = threads
+    params.type_k = params.type_v = _KV_TYPES[settings.kv_type][0]
+    params.flash_attn_type = _FLASH_ATTENTION[settings.flash_attention]
+    params.kv_unified = True
+    params.swa_full = False
+    params.no_perf = True
+    for pool in _pool_sizes(model, settings):
+        params.n_ctx = max(pool, _MAX_BATCH)  # llama.cpp shrinks the batch to the pool
+        with captured_errors() as errors:
+            if context := llama_cpp.llama_init_from_model(model.handle, params):
+                return context, pool
+    raise ModelError(f"cannot set up the model with a pool of {pool} tokens: {first_cause(errors)}")
+
+
+def _pool_sizes(model: LlamaModel, settings: Settings) -> list[int]:
+    """The sizes to try, the largest first. A GPU refuses one that does not fit.
+
+    The system lends memory that it does not have, and kills the process later, so there we estimate.
+    """
+    token_bytes = 0 if model.on_gpu else model.kv_values_per_token * _KV_TYPES[settings.kv_type][1]
+    memory = psutil.virtual_memory()
+    trained = llama_cpp.llama_model_n_ctx_train(model.handle)
+    least = settings.kv_tokens or max(_SMALLEST_POOL, min(settings.ctx or 0, trained))
+    if model.attends_to_everything and least * token_bytes > memory.total:
+        raise ModelError(
+            f"a pool of {least} tokens needs {least * token_bytes / 2**30:.1f} GiB, and this machine "
+            f"has {memory.total / 2**30:.1f} GiB: lower --kv-tokens or --ctx"
+        )
+    if settings.kv_tokens:
+        return [settings.kv_tokens]
+    spare = max(0, memory.available - llama_cpp.llama_model_size(model.handle))
+    halvings = (DEFAULT_TOKENS >> shift for shift in range(DEFAULT_TOKENS.bit_length()))
+    return [*(pool for pool in halvings if pool > least and pool * token_bytes <= spare / 2), least]

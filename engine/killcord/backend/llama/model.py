@@ -1,0 +1,91 @@
+"""Loading a GGUF's weights, and reading what it says about itself."""
+
+import ctypes
+import os
+from pathlib import Path
+
+import llama_cpp
+
+from killcord.backend.llama.logs import captured_errors
+from killcord.errors import ModelError
+from killcord.progress import Progress, Report
+
+
+class LlamaModel:
+    def __init__(self, name: str, path: Path, gpu_layers: int | None, report: Report) -> None:
+        stopped: list[BaseException] = []
+
+        def on_progress(fraction: float, _: object) -> bool:
+            try:
+                report(Progress(f"Loading {name}", int(fraction * size), size))
+            except BaseException as reason:  # It cannot be raised through llama.cpp's frames.
+                stopped.append(reason)
+            return not stopped
+
+        size = path.stat().st_size
+        params = llama_cpp.llama_model_default_params()
+        params.n_gpu_layers = -1 if gpu_layers is None else gpu_layers
+        params.progress_callback = llama_cpp.llama_progress_callback(on_progress)
+        with captured_errors() as errors:
+            llama_cpp.llama_backend_init()
+            handle = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
+        if stopped:
+            raise stopped[0]
+        if not handle:
+            raise ModelError(f"cannot load {path}: {first_cause(errors)}")
+        self.handle = handle
+        self.on_gpu = params.n_gpu_layers != 0 and llama_cpp.llama_supports_gpu_offload()
+
+    def close(self) -> None:
+        llama_cpp.llama_model_free(self.handle)
+
+    @property
+    def description(self) -> str:
+        buffer = ctypes.create_string_buffer(256)
+        llama_cpp.llama_model_desc(self.handle, buffer, len(buffer))
+        return buffer.value.decode(errors="replace")
+
+    @property
+    def chat_template(self) -> str | None:
+        template = llama_cpp.llama_model_chat_template(self.handle, None)
+        return template.decode(errors="replace") if template else None
+
+    @property
+    def generates_text(self) -> bool:
+        return (
+            llama_cpp.llama_model_has_decoder(self.handle)
+            and not llama_cpp.llama_model_has_encoder(self.handle)
+            and not llama_cpp.llama_model_is_diffusion(self.handle)
+            and self._own("attention.causal") != "false"
+        )
+
+    @property
+    def attends_to_everything(self) -> bool:
+        stateful = llama_cpp.llama_model_is_recurrent(self.handle) or llama_cpp.llama_model_is_hybrid(
+            self.handle
+        )
+        return not stateful and not llama_cpp.llama_model_n_swa(self.handle)
+
+    @property
+    def kv_values_per_token(self) -> int:
+        """As if every layer attended to everything, so too high for windowed and hybrid models."""
+        heads = llama_cpp.llama_model_n_head(self.handle)
+        if llama_cpp.llama_model_is_recurrent(self.handle) or not heads:
+            return 0
+        usual = llama_cpp.llama_model_n_embd(self.handle) // heads
+        width = sum(int(self._own(f"attention.{part}_length") or usual) for part in ("key", "value"))
+        kv_heads = max(1, llama_cpp.llama_model_n_head_kv(self.handle))
+        return int(llama_cpp.llama_model_n_layer(self.handle) * kv_heads * width)
+
+    def _own(self, key: str) -> str:
+        return self._metadata(f"{self._metadata('general.architecture')}.{key}")
+
+    def _metadata(self, key: str) -> str:
+        buffer = ctypes.create_string_buffer(256)
+        llama_cpp.llama_model_meta_val_str(self.handle, key.encode(), buffer, len(buffer))
+        return buffer.value.decode(errors="replace")
+
+
+def first_cause(errors: list[str]) -> str:
+    """llama.cpp logs the cause first, behind the name of a C function, and then each caller's failure."""
+    return errors[0].split(": ", 1)[-1] if errors else "llama.cpp gave no reason"

@@ -1,0 +1,100 @@
+"""The contract between the engine and a model. tests/test_backend_contract.py holds backends to it."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from killcord.progress import Report
+from killcord.settings import Settings
+
+Tokens = NDArray[np.int32]
+Logits = NDArray[np.float32]
+After = Literal["nothing", "marker", "text"]
+
+
+@dataclass(frozen=True, slots=True)
+class Marker:
+    """A token that stands for a fixed string. Only a `visible` one shows in the model's output."""
+
+    text: str
+    token: int
+    visible: bool = False
+    strips_left: bool = False
+    strips_right: bool = False
+
+
+class Tokenizer(Protocol):
+    """Safe to use from any thread."""
+
+    size: int
+    markers: Sequence[Marker]
+    end_tokens: Collection[int]
+    added_bos: int | None  # the token that every prompt must begin with, if any
+    bos_text: str
+    eos_text: str
+
+    def encode(self, text: str, after: After) -> list[int]:
+        """Plain text, with no invisible marker recognised. Some tokenizers add a space, by `after`."""
+
+    def piece(self, token: int) -> bytes:
+        """What the token adds to the output: not always whole characters, and nothing if it is invisible."""
+
+
+@dataclass(frozen=True, slots=True)
+class BackendInfo:
+    name: str
+    description: str
+    trained_ctx: int
+    kv_tokens: int
+    max_batch: int
+    chat_template: str | None
+    guessed_token_seconds: float  # what a prompt token costs, until steps have been timed
+
+
+class Chunk(NamedTuple):
+    """Tokens to append to a sequence, which holds exactly `start` of them so far."""
+
+    sequence_id: int
+    start: int
+    tokens: Tokens
+    wants_logits: bool
+    prompt_length: int  # lets a scripted model tell its own words from the prompt
+
+
+class StepInterrupted(Exception):
+    """The step was given up. What its sequences hold past their `start` is undefined."""
+
+
+class Backend(Protocol):
+    """Used by the worker thread alone, but for `tokenizer` and `set_interrupt`."""
+
+    @property
+    def info(self) -> BackendInfo: ...
+
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+
+    def step(self, chunks: Sequence[Chunk]) -> Logits:
+        """Compute one batch, with at most one chunk for each sequence.
+
+        Returns a row for each chunk that wants logits, for the token after its last. The caller may
+        overwrite the rows, and they last until the next step.
+        """
+
+    def forget(self, sequence_id: int) -> None:
+        """Empty a sequence, whatever state it is in."""
+
+    def set_interrupt(self, interrupt: bool) -> None:
+        """While set, a step may end early with `StepInterrupted`."""
+
+    def close(self) -> None: ...
+
+
+@runtime_checkable
+class Loader(Protocol):
+    """What `open_engine` takes in place of a model's name."""
+
+    def load(self, settings: Settings, report: Report) -> Backend: ...

@@ -1,0 +1,70 @@
+"""The turns of a conversation, in no API's shape."""
+
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from killcord.checks import not_text
+from killcord.errors import InvalidRequest
+
+Role = Literal["system", "user", "assistant", "tool"]
+
+MAX_MESSAGES = 10_000
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: Role
+    content: str
+    name: str | None = None
+    tool_call_id: str | None = None
+
+
+def read_messages(messages: Sequence[Message | Mapping[str, Any]]) -> tuple[Message, ...]:
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise InvalidRequest("messages must be a list of at least one message", "messages")
+    if len(messages) > MAX_MESSAGES:
+        raise InvalidRequest(f"messages has {len(messages)} entries; the limit is {MAX_MESSAGES}", "messages")
+    return tuple(_read(message, f"messages[{index}]") for index, message in enumerate(messages))
+
+
+def _read(given: Message | Mapping[str, Any], place: str) -> Message:
+    message = given if isinstance(given, Message) else _from_mapping(given, place)
+    if message.role not in get_args(Role):
+        raise _refusal(f"{place}.role", f"must be one of {get_args(Role)}, not {reprlib.repr(message.role)}")
+    for name in ("content", "name", "tool_call_id"):
+        value = getattr(message, name)
+        if (value is not None or name == "content") and (complaint := not_text(value)):
+            raise _refusal(f"{place}.{name}", complaint)
+    return message
+
+
+def _from_mapping(given: Mapping[str, Any], place: str) -> Message:
+    if not isinstance(given, Mapping):
+        raise _refusal(place, "must be an object with a role and a content")
+    for name in ("tool_calls", "function_call", "audio"):
+        if given.get(name):
+            raise _refusal(f"{place}.{name}", "is not supported")
+    role: Any = "system" if given.get("role") == "developer" else given.get("role")
+    content: Any = given.get("content")
+    if content is None and role == "assistant":
+        content = ""
+    elif isinstance(content, list):
+        content = "\n".join(_text_of(part, f"{place}.content[{index}]") for index, part in enumerate(content))
+    return Message(role, content, given.get("name"), given.get("tool_call_id"))
+
+
+def _text_of(part: object, place: str) -> str:
+    if not isinstance(part, Mapping):
+        raise _refusal(place, "must be an object with a type")
+    kind = part.get("type")
+    if kind not in ("text", "refusal"):
+        raise _refusal(place, f"has type {reprlib.repr(kind)}, which is not supported: only text is")
+    if complaint := not_text(part.get(kind)):
+        raise _refusal(f"{place}.{kind}", complaint)
+    return str(part[kind])
+
+
+def _refusal(place: str, complaint: str) -> InvalidRequest:
+    return InvalidRequest(f"{place} {complaint}", place)

@@ -1,0 +1,1 @@
+"""The trio side of requests in flight."""

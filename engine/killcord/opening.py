@@ -1,0 +1,83 @@
+"""Puts an engine together."""
+
+import logging
+import os
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Concatenate, ParamSpec
+
+from killcord.backend.protocol import Backend, Loader
+from killcord.cache.ledger import Ledger
+from killcord.chat.prompts import Prompter
+from killcord.engine import Engine
+from killcord.generation.runtime import Runtime
+from killcord.scheduling.cost import StepCost
+from killcord.scheduling.scheduler import Limits, Scheduler
+from killcord.settings import DEFAULT_TOKENS, Settings
+from killcord.status import EngineInfo
+from killcord.worker.loading import load_backend
+from killcord.worker.loop import Worker
+
+logger = logging.getLogger("killcord")
+
+Model = str | os.PathLike[str] | Loader
+_Options = ParamSpec("_Options")
+
+
+def _opener(
+    make_settings: Callable[_Options, Settings],
+) -> Callable[Concatenate[Model, _Options], AbstractAsyncContextManager[Engine]]:
+    """Gives `open_engine` the keyword arguments of `Settings`, so that they are declared once."""
+
+    @asynccontextmanager
+    async def open_engine(
+        model: Model, /, *args: _Options.args, **options: _Options.kwargs
+    ) -> AsyncIterator[Engine]:
+        """Load a GGUF file, a Hugging Face `repo[:quant]` or a safetensors folder. See `Settings`."""
+        settings = make_settings(*args, **options)
+        backend = await load_backend(model if isinstance(model, Loader) else _llama(model), settings)
+        try:
+            engine = Engine(_start(backend, settings))
+        except BaseException:
+            backend.close()
+            raise
+        try:
+            yield engine
+        finally:
+            await engine.aclose()
+
+    return open_engine
+
+
+open_engine = _opener(Settings)
+
+
+def _llama(model: str | os.PathLike[str]) -> Loader:
+    # Imported here, so that `import killcord` and scripted tests do not load the native library.
+    from killcord.backend.llama.loader import LlamaLoader
+
+    return LlamaLoader(model)
+
+
+def _start(backend: Backend, settings: Settings) -> Runtime:
+    model = backend.info
+    ctx = min(settings.ctx or DEFAULT_TOKENS, model.trained_ctx, model.kv_tokens)
+    if settings.ctx and ctx < settings.ctx:
+        logger.warning("ctx is %d, not %d: the model was trained on no more.", ctx, settings.ctx)
+    info = EngineInfo(
+        model=model.name,
+        description=model.description,
+        slots=settings.slots,
+        queue=settings.queue,
+        ctx=ctx,
+        kv_tokens=model.kv_tokens,
+        default_max_tokens=settings.default_max_tokens,
+        vocabulary=backend.tokenizer.size,
+    )
+    prompter = Prompter(backend.tokenizer, settings.chat_template or model.chat_template, ctx)
+    scheduler = Scheduler(
+        Limits(settings.slots, model.max_batch, settings.step_seconds),
+        Ledger(model.kv_tokens, settings.slots),
+        StepCost(model.guessed_token_seconds),
+    )
+    return Runtime(info, Worker(backend, scheduler, settings.stall_seconds), prompter, backend.tokenizer)

@@ -1,0 +1,121 @@
+"""What can be asked of a model. A request that exists is valid, as far as can be told without one."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any
+
+from killcord.chat.messages import Message, read_messages
+from killcord.checks import not_integer, not_number, not_text
+from killcord.errors import InvalidRequest
+
+MAX_CHOICES = 128
+MAX_ALTERNATIVES = 20
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """The options that chats and completions share. See docs/library.md."""
+
+    max_tokens: int | None = None
+    temperature: float = 0.8
+    top_k: int = 40
+    top_p: float = 0.95
+    min_p: float = 0.05
+    repeat_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    stop: str | Sequence[str] = ()
+    n: int = 1
+    logprobs: int | None = None
+    ignore_eos: bool = False
+
+    def __post_init__(self) -> None:
+        _refuse(
+            max_tokens=self.max_tokens is not None and not_integer(self.max_tokens, 1),
+            temperature=not_number(self.temperature, 0, 100),
+            top_k=not_integer(self.top_k, 0),
+            top_p=not_number(self.top_p, 0, 1),
+            min_p=not_number(self.min_p, 0, 1),
+            repeat_penalty=not_number(self.repeat_penalty, 0.01, 100),
+            presence_penalty=not_number(self.presence_penalty, -2, 2),
+            frequency_penalty=not_number(self.frequency_penalty, -2, 2),
+            logit_bias=_not_bias(self.logit_bias),
+            seed=self.seed is not None and not_integer(self.seed),
+            stop=_not_stops(self.stop),
+            n=not_integer(self.n, 1, MAX_CHOICES),
+            logprobs=self.logprobs is not None and not_integer(self.logprobs, 0, MAX_ALTERNATIVES),
+        )
+        # Copied, since the worker thread reads them later.
+        object.__setattr__(self, "logit_bias", dict(self.logit_bias))
+        object.__setattr__(self, "stop", _as_tuple(self.stop))
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        return tuple(stop for stop in self.stop if stop)
+
+
+@dataclass(frozen=True)
+class ChatRequest(Request):
+    """The next assistant turn of a conversation, given as `Message`s or OpenAI-style dicts."""
+
+    messages: Sequence[Message | Mapping[str, Any]]
+    conversation: tuple[Message, ...] = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "conversation", read_messages(self.messages))
+
+
+@dataclass(frozen=True)
+class CompletionRequest(Request):
+    """The continuation of raw text, in which control markers count, or of token ids."""
+
+    prompt: str | Sequence[int]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.prompt, str):
+            _refuse(prompt=not_text(self.prompt))
+            return
+        tokens = _as_tuple(self.prompt)
+        if isinstance(self.prompt, bytes) or not all(issubclass(k, Integral) for k in set(map(type, tokens))):
+            _refuse(prompt="must be a string or a list of token ids")
+        object.__setattr__(self, "prompt", tokens)
+
+
+def _refuse(**complaints: str | bool | None) -> None:
+    for name, complaint in complaints.items():
+        if complaint:
+            raise InvalidRequest(f"{name} {complaint}", name)
+
+
+def _as_tuple(value: object) -> tuple[object, ...]:
+    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+
+
+def _not_bias(biases: object) -> str | None:
+    if not isinstance(biases, Mapping):
+        return "must map token ids to numbers"
+    for token, bias in biases.items():
+        if complaint := not_integer(token, 0):
+            return f"keys are token ids: each {complaint}"
+        if complaint := not_number(bias, -100, 100):
+            return f"for token {token} {complaint}"
+    return None
+
+
+def _not_stops(value: object) -> str | None:
+    stops = _as_tuple(value)
+    if len(stops) > MAX_STOP_STRINGS:
+        return f"has {len(stops)} strings; the limit is {MAX_STOP_STRINGS}"
+    for stop in stops:
+        if complaint := not_text(stop):
+            return complaint
+        if len(str(stop)) > MAX_STOP_LENGTH:
+            return f"has a string of {len(str(stop))} characters; the limit is {MAX_STOP_LENGTH}"
+    return None

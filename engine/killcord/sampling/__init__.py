@@ -1,0 +1,1 @@
+"""Logits -> the next token. Synchronous, and the same for every backend."""

@@ -1,0 +1,104 @@
+"""One sequence's sampling, in llama.cpp's order: bias, penalties, top-k, top-p, min-p, temperature."""
+
+import math
+import random
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+
+from killcord.backend.protocol import Logits, Tokens
+from killcord.requests import Request
+from killcord.sampling.topk import largest
+
+REPEAT_WINDOW = 64  # llama.cpp's default
+
+
+class Sample(NamedTuple):
+    token: int
+    logprob: float | None = None
+    alternatives: tuple[tuple[int, float], ...] = ()
+
+
+class Sampler:
+    def __init__(self, request: Request, choice: int, end_tokens: Collection[int]) -> None:
+        self._request = request
+        self._random = random.Random(None if request.seed is None else f"{request.seed}/{choice}")
+        bias = {**request.logit_bias, **dict.fromkeys(end_tokens if request.ignore_eos else (), -math.inf)}
+        self._biased = np.fromiter(bias.keys(), np.intp)
+        self._biases = np.fromiter(bias.values(), np.float32)
+        self._penalties: Logits | None = None
+        self._generated: set[int] = set()
+
+    def sample(self, logits: Logits, context: Tokens) -> Sample:
+        """Choose the token that follows `context`. Overwrites `logits`."""
+        wanted = self._request.logprobs
+        logprobs = None if wanted is None else _log_softmax(logits)
+        self._adjust(logits, context)
+        token = self._choose(logits)
+        self._penalise(token, len(logits))
+        if logprobs is None:
+            return Sample(token)
+        best = largest(logprobs, wanted).tolist() if wanted else []
+        return Sample(token, float(logprobs[token]), tuple((other, float(logprobs[other])) for other in best))
+
+    def _adjust(self, logits: Logits, context: Tokens) -> None:
+        if len(self._biased):
+            logits[self._biased] += self._biases
+        if (penalty := self._request.repeat_penalty) != 1:
+            recent = context[-REPEAT_WINDOW:]
+            values = logits[recent]
+            logits[recent] = np.where(values > 0, values / penalty, values * penalty)
+        if self._penalties is not None:
+            logits -= self._penalties
+
+    def _penalise(self, token: int, vocabulary: int) -> None:
+        """Presence and frequency count all that was generated and none of the prompt, as OpenAI's do."""
+        presence, frequency = self._request.presence_penalty, self._request.frequency_penalty
+        if presence or frequency:
+            if self._penalties is None:
+                self._penalties = np.zeros(vocabulary, np.float32)
+            self._penalties[token] += frequency + (0 if token in self._generated else presence)
+            self._generated.add(token)
+
+    def _choose(self, logits: Logits) -> int:
+        request = self._request
+        if request.temperature < 1e-6 or request.top_k == 1:
+            token = int(logits.argmax())
+            _check_finite(logits[token])
+            return token
+
+        if request.top_k:
+            tokens = largest(logits, request.top_k)
+            scores = logits[tokens].astype(np.float64)
+            scores -= _check_finite(scores[0])
+            weights = np.exp(scores)
+            total = weights.sum()
+        else:
+            shifted = logits - _check_finite(logits.max())
+            everything = np.exp(shifted)
+            total = everything.sum(dtype=np.float64)
+            # Tokens below the second bound weigh less than 1 - top_p together, so none is in the nucleus.
+            lightest = max(request.min_p, (1 - request.top_p) * total / len(logits))
+            tokens = np.flatnonzero(everything >= min(lightest, 1.0))
+            if request.top_p < 1:
+                tokens = tokens[shifted[tokens].argsort()[::-1]]
+            scores, weights = shifted[tokens].astype(np.float64), everything[tokens]
+
+        kept = int(np.count_nonzero(weights >= request.min_p))
+        if request.top_p < 1:
+            kept = min(kept, int(weights.cumsum(dtype=np.float64).searchsorted(request.top_p * total)) + 1)
+        bounds = np.exp(scores[:kept] / request.temperature).cumsum()
+        return int(tokens[bounds.searchsorted(self._random.random() * bounds[-1], "right")])
+
+
+def _check_finite(best: float) -> float:
+    if not math.isfinite(best):
+        raise ArithmeticError(f"the model's best logit is {best}")
+    return best
+
+
+def _log_softmax(logits: Logits) -> Logits:
+    shifted: Logits = logits - _check_finite(logits.max())
+    shifted -= np.log(np.exp(shifted).sum())
+    return shifted

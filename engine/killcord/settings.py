@@ -1,0 +1,57 @@
+"""What an engine is opened with."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from killcord.checks import not_integer, not_number, not_text
+from killcord.errors import InvalidSettings
+from killcord.progress import Progress
+
+KVType = Literal["f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"]
+
+MAX_SLOTS = 256  # llama.cpp has no more sequence ids
+MAX_TOKENS = 2**24
+DEFAULT_TOKENS = 32_768  # the most that `ctx` and `kv_tokens` choose for themselves
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """`None` lets the engine choose; `Engine.info` tells what it chose. See docs/library.md."""
+
+    slots: int = 16
+    queue: int = 256
+    ctx: int | None = None
+    kv_tokens: int | None = None
+    default_max_tokens: int = 8192
+    threads: int | None = None
+    gpu_layers: int | None = None
+    kv_type: KVType = "f16"
+    flash_attention: bool | None = None
+    chat_template: str | None = None
+    step_seconds: float = 0.1
+    stall_seconds: float = 30.0
+    on_progress: Callable[[Progress], None] | None = None
+
+    def __post_init__(self) -> None:
+        complaints = {
+            "slots": not_integer(self.slots, 1, MAX_SLOTS),
+            "queue": not_integer(self.queue, 0),
+            "ctx": self.ctx is not None and not_integer(self.ctx, 2, MAX_TOKENS),
+            "kv_tokens": self.kv_tokens is not None and not_integer(self.kv_tokens, 2, MAX_TOKENS),
+            "default_max_tokens": not_integer(self.default_max_tokens, 1),
+            "threads": self.threads is not None and not_integer(self.threads, 1, 512),
+            "gpu_layers": self.gpu_layers is not None and not_integer(self.gpu_layers, -1, 2**30),
+            "kv_type": self.kv_type not in get_args(KVType) and f"must be one of {get_args(KVType)}",
+            "chat_template": self.chat_template is not None and not_text(self.chat_template),
+            "step_seconds": not_number(self.step_seconds, 0.001),
+            "stall_seconds": not_number(self.stall_seconds, 0.001),
+        }
+        for name, complaint in complaints.items():
+            if complaint:
+                raise InvalidSettings(f"{name} {complaint}")
+        if self.ctx and self.kv_tokens and self.ctx > self.kv_tokens:
+            raise InvalidSettings(
+                f"ctx ({self.ctx}) is larger than kv_tokens ({self.kv_tokens}): "
+                "the longest request must fit in the pool"
+            )

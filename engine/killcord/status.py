@@ -1,0 +1,69 @@
+"""What an engine tells about itself."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Phase = Literal["waiting", "paused", "prefill", "decode"]
+Outcome = Literal["finished", "cancelled", "failed"]
+
+
+@dataclass(frozen=True, slots=True)
+class EngineInfo:
+    """What was loaded, and what was chosen where the settings left a choice."""
+
+    model: str
+    description: str
+    slots: int
+    queue: int
+    ctx: int
+    kv_tokens: int
+    default_max_tokens: int
+    vocabulary: int
+
+
+@dataclass(frozen=True, slots=True)
+class LiveRequest:
+    """One choice of a request that holds a slot or waits for one."""
+
+    id: str
+    choice: int
+    phase: Phase
+    prompt_tokens: int
+    computed_tokens: int
+    generated_tokens: int
+    age_seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class Totals:
+    """Counts since the engine opened. They only ever rise, and no load figure is derived from them."""
+
+    started: int
+    finished: int
+    cancelled: int
+    failed: int
+    steps: int
+    prompt_tokens: int
+    generated_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    """`problem` says why the engine cannot serve, and is None while it can."""
+
+    requests: tuple[LiveRequest, ...]
+    kv_used: int
+    totals: Totals
+    problem: str | None
+
+    @property
+    def running(self) -> int:
+        return sum(request.phase in ("prefill", "decode") for request in self.requests)
+
+    @property
+    def waiting(self) -> int:
+        return len(self.requests) - self.running
+
+    @property
+    def healthy(self) -> bool:
+        return self.problem is None

@@ -1,0 +1,158 @@
+"""A backend that says what it is told to, takes as long as it is told to, and checks how it is used."""
+
+import threading
+import zlib
+from array import array
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from killcord.backend.protocol import BackendInfo, Chunk, Logits, StepInterrupted
+from killcord.progress import Report
+from killcord.settings import DEFAULT_TOKENS, Settings
+from killcord.testing.vocabulary import CHATML, ScriptedTokenizer
+
+Script = str | Sequence[str | bytes]
+
+_BABBLE = b"abcdefghijklmnopqrstuvwxyz      "
+# Far enough apart that no temperature in use strays from the script, close enough for a logit bias to win.
+_SCRIPTED, _RUNNER_UP, _UNLIKELY = 0, -40, -80
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One batch: how many tokens of each sequence it computed."""
+
+    sizes: tuple[int, ...]
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.sizes)
+
+
+class ScriptedBackend:
+    """`reply` is a string (a token for each byte), a list of pieces (a token each), or a function from
+    the prompt's text to either. With none, the model babbles without end, and each token is a hash of all
+    that its sequence holds, so that any mix-up of memory shows in the text.
+
+    `before_step` runs on the worker thread: raise in it for a failure, block in it for a hang.
+    """
+
+    def __init__(
+        self,
+        reply: Script | Callable[[str], Script] | None = None,
+        *,
+        step_seconds: float = 0.0,
+        token_seconds: float = 0.0,
+        before_step: Callable[[Step], None] | None = None,
+        interruptible: bool = False,
+        trained_ctx: int = DEFAULT_TOKENS,
+        chat_template: str | None = CHATML,
+        adds_bos: bool = False,
+    ) -> None:
+        self.reply = reply
+        self.step_seconds = step_seconds
+        self.token_seconds = token_seconds
+        self.before_step = before_step
+        self.tokenizer = ScriptedTokenizer(adds_bos)
+        self.steps = deque[Step](maxlen=10_000)
+        self.prompts = deque[list[int]](maxlen=100)
+        self.computed_tokens = 0
+        self.closed = False
+        self._interruptible = interruptible
+        self._trained_ctx = trained_ctx
+        self._chat_template = chat_template
+        self._interrupt = threading.Event()
+        self._memory = defaultdict[int, "array[int]"](lambda: array("i"))
+        self._scripts: dict[int, list[int]] = {}
+
+    def load(self, settings: Settings, report: Report) -> Self:
+        self.closed = False
+        self._sequence_ids = range(settings.slots)
+        self.info = BackendInfo(
+            name="scripted",
+            description="a scripted model",
+            trained_ctx=self._trained_ctx,
+            kv_tokens=settings.kv_tokens or max(DEFAULT_TOKENS, settings.ctx or 0),
+            max_batch=512,
+            chat_template=self._chat_template,
+            guessed_token_seconds=max(self.token_seconds, 1e-5),
+        )
+        return self
+
+    @property
+    def cells_used(self) -> int:
+        return sum(map(len, list(self._memory.values())))
+
+    def step(self, chunks: Sequence[Chunk]) -> Logits:
+        step = Step(tuple(len(chunk.tokens) for chunk in chunks))
+        self._check(chunks, step)
+        self.steps.append(step)
+        if self.before_step:
+            self.before_step(step)
+        if self._interrupt.wait(self.step_seconds + self.token_seconds * step.tokens):
+            raise StepInterrupted
+        self.computed_tokens += step.tokens
+        for chunk in chunks:
+            self._memory[chunk.sequence_id].frombytes(chunk.tokens.tobytes())
+
+        answered = [chunk for chunk in chunks if chunk.wants_logits]
+        logits = np.full((len(answered), self.tokenizer.size), _UNLIKELY, np.float32)
+        for row, chunk in zip(logits, answered, strict=True):
+            babble = _BABBLE[zlib.crc32(self._memory[chunk.sequence_id]) % len(_BABBLE)]
+            row[babble] = _RUNNER_UP
+            scripted = self._next_scripted(chunk)
+            row[babble if scripted is None else scripted] = _SCRIPTED
+        return logits
+
+    def forget(self, sequence_id: int) -> None:
+        self._memory.pop(sequence_id, None)
+        self._scripts.pop(sequence_id, None)
+
+    def set_interrupt(self, interrupt: bool) -> None:
+        if interrupt and self._interruptible:
+            self._interrupt.set()
+        else:
+            self._interrupt.clear()
+
+    def close(self) -> None:
+        self._memory.clear()
+        self._scripts.clear()
+        self.closed = True
+
+    def _check(self, chunks: Sequence[Chunk], step: Step) -> None:
+        """Refuse what llama.cpp would."""
+        if step.tokens > self.info.max_batch:
+            raise ValueError(f"a batch holds at most {self.info.max_batch} tokens")
+        if self.cells_used + step.tokens > self.info.kv_tokens:
+            raise RuntimeError("the pool has no room for this batch")
+        for chunk in chunks:
+            if chunk.sequence_id not in self._sequence_ids:
+                raise RuntimeError(f"there is no sequence {chunk.sequence_id}")
+            if chunk.start != len(self._memory[chunk.sequence_id]):
+                raise RuntimeError(f"sequence {chunk.sequence_id} does not end at {chunk.start}")
+            if not 0 <= chunk.tokens.min() <= chunk.tokens.max() < self.tokenizer.size:
+                raise RuntimeError("a token id is out of range")
+
+    def _next_scripted(self, chunk: Chunk) -> int | None:
+        held = self._memory[chunk.sequence_id]
+        position = len(held) - chunk.prompt_length
+        if position == 0:
+            self.prompts.append(held.tolist())
+        if self.reply is None:
+            return None
+        if position == 0 or chunk.sequence_id not in self._scripts:
+            prompt = self.tokenizer.decode(held[: chunk.prompt_length])
+            self._scripts[chunk.sequence_id] = self._tokens(
+                self.reply(prompt) if callable(self.reply) else self.reply
+            )
+        script = self._scripts[chunk.sequence_id]
+        return script[position] if position < len(script) else self.tokenizer.end_token
+
+    def _tokens(self, script: Script) -> list[int]:
+        if isinstance(script, str):
+            return list(script.encode())
+        return [self.tokenizer.token_for(p.encode() if isinstance(p, str) else p) for p in script]

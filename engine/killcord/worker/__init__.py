@@ -1,0 +1,1 @@
+"""The decode thread: the only place where threads meet trio."""

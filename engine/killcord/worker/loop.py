@@ -1,0 +1,209 @@
+"""The thread that owns the backend: drop cancelled jobs, plan, compute, sample, hand over."""
+
+import logging
+import threading
+import time
+from collections import Counter
+from dataclasses import dataclass
+
+import trio
+
+from killcord.backend.protocol import Backend, Logits, StepInterrupted
+from killcord.errors import EngineUnavailable, GenerationFailed, KillcordError
+from killcord.scheduling.plan import Plan
+from killcord.scheduling.scheduler import Scheduler
+from killcord.scheduling.sequence import Sequence
+from killcord.status import LiveRequest, Phase
+from killcord.worker.job import Job, Update
+from killcord.worker.outbox import Outbox
+
+logger = logging.getLogger("killcord.worker")
+
+_STALL_FACTOR = 10  # a step is not hung until it has also taken this many times its forecast
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    requests: list[LiveRequest]
+    kv_used: int
+    counts: Counter[str]
+
+
+@dataclass(frozen=True, slots=True)
+class _Step:
+    plan: Plan
+    jobs: list[Job]
+    started_at: float
+
+
+class Worker:
+    """Public methods are for the trio thread. The lock is never held while the backend computes."""
+
+    def __init__(self, backend: Backend, scheduler: Scheduler, stall_seconds: float) -> None:
+        self._backend = backend
+        self._scheduler = scheduler
+        self._stall_seconds = stall_seconds
+        self._outbox = Outbox()
+        self._lock = threading.Condition(threading.Lock())
+        self._jobs: dict[Sequence, Job] = {}
+        self._step: _Step | None = None
+        self._counts = Counter[str]()
+        self._ended: str | None = None
+        self._stopped = threading.Event()
+        # A daemon, so that a hung backend cannot keep the process alive.
+        self._thread = threading.Thread(target=self._run, name="killcord-worker", daemon=True)
+        self._thread.start()
+
+    def submit(self, jobs: list[Job]) -> None:
+        with self._lock:
+            if self._ended:
+                raise EngineUnavailable(self._ended)
+            for job in jobs:
+                self._jobs[job.sequence] = job
+                self._scheduler.submit(job.sequence)
+            self._lock.notify()
+
+    def cancel(self, job: Job) -> bool:
+        """Set the job's token. True if it was only waiting: then it is gone now, with no last update."""
+        with self._lock:
+            job.token.set()
+            if job.sequence in self._scheduler.waiting:
+                self._remove(job)
+                return True
+            # An interrupt hits the whole batch, so it is only for a step that nobody waits for.
+            if self._step and all(member.token.is_set for member in self._step.jobs):
+                self._backend.set_interrupt(True)
+            return False
+
+    def problem(self) -> str | None:
+        if self._ended or (step := self._step) is None:
+            return self._ended
+        elapsed = time.monotonic() - step.started_at
+        if elapsed > max(self._stall_seconds, _STALL_FACTOR * step.plan.expected_seconds):
+            return f"the backend has been stuck in one step for {elapsed:.1f} s"
+        return None
+
+    def snapshot(self) -> Snapshot:
+        with self._lock:
+            live: list[tuple[Sequence, Phase]] = []
+            live += ((s, "decode" if s.streaming else "prefill") for s in self._scheduler.running)
+            live += (
+                (s, "paused" if self._jobs[s].admitted_at else "waiting") for s in self._scheduler.waiting
+            )
+            requests = [_describe(self._jobs[sequence], phase) for sequence, phase in live]
+            return Snapshot(requests, self._scheduler.ledger.used, self._counts.copy())
+
+    async def stop(self, patience: float) -> None:
+        """End the thread, which closes the backend as it goes, however late that is."""
+        if self._stopped.is_set():
+            return
+        with self._lock:
+            self._ended = self._ended or "the engine is closed"
+            self._backend.set_interrupt(True)
+            self._lock.notify()
+        self._stopped.set()
+        await trio.to_thread.run_sync(self._thread.join, patience)
+        if self._thread.is_alive():
+            logger.warning("The backend is still in a step; its memory stays in use until that ends.")
+
+    def _run(self) -> None:
+        try:
+            while step := self._next_step():
+                self._outbox.send()
+                self._compute(step)
+        except Exception as error:
+            logger.exception("The worker thread failed.")
+            with self._lock:
+                self._ended = f"the worker thread failed: {error!r}"
+        with self._lock:
+            self._step = None
+            for job in self._jobs.values():
+                self._outbox.add(job, Update(error=EngineUnavailable(self._ended), released=True))
+            self._jobs.clear()
+            self._scheduler.running.clear()
+            self._scheduler.waiting.clear()
+        self._outbox.send()
+        self._stopped.wait()  # Until then, other threads may be using the tokenizer.
+        self._backend.close()
+
+    def _next_step(self) -> _Step | None:
+        with self._lock:
+            self._step = None
+            while not self._ended:
+                for job in [self._jobs[s] for s in self._scheduler.running if self._jobs[s].token.is_set]:
+                    self._release(job, Update(released=True))
+                plan = self._scheduler.plan()
+                if plan.work or plan.forget:
+                    self._backend.set_interrupt(False)
+                    self._step = _Step(plan, [self._jobs[s] for s, _ in plan.work], time.monotonic())
+                    return self._step
+                self._outbox.send()
+                self._lock.wait()
+        return None
+
+    def _compute(self, step: _Step) -> None:
+        plan = step.plan
+        for sequence_id in plan.forget:
+            self._backend.forget(sequence_id)
+        if not plan.work:
+            return
+        for job in step.jobs:
+            job.admitted_at = job.admitted_at or step.started_at
+        try:
+            logits = self._backend.step([chunk for _, chunk in plan.work])
+        except StepInterrupted:
+            return  # Every job in it is cancelled, and goes before the next plan.
+        except Exception as error:
+            logger.exception("The backend failed in a step.")
+            with self._lock:
+                for job in step.jobs:
+                    self._release(job, Update(error=_failure(error), released=True))
+            return
+
+        sampled = [job for job, (_, chunk) in zip(step.jobs, plan.work, strict=True) if chunk.wants_logits]
+        updates = [self._sample(job, row) for job, row in zip(sampled, logits, strict=True)]
+        with self._lock:
+            self._scheduler.commit(plan, time.monotonic() - step.started_at)
+            self._counts.update(
+                steps=1, prompt_tokens=int(plan.load.prompt_tokens), generated_tokens=len(updates)
+            )
+            for job, update in zip(sampled, updates, strict=True):
+                if update.sample:
+                    job.sequence.append(update.sample.token)
+                if update.released:
+                    self._release(job, update)
+                else:
+                    self._outbox.add(job, update)
+
+    def _sample(self, job: Job, logits: Logits) -> Update:
+        try:
+            sample = job.sampler.sample(logits, job.sequence.tokens)
+        except Exception as error:
+            return Update(error=_failure(error), released=True)
+        if sample.token in self._backend.tokenizer.end_tokens:
+            return Update(sample, "end_of_turn", released=True)
+        if job.sequence.room == 1:
+            return Update(sample, job.cause_when_full, released=True)
+        return Update(sample)
+
+    def _release(self, job: Job, update: Update) -> None:
+        self._remove(job)
+        self._outbox.add(job, update)
+
+    def _remove(self, job: Job) -> None:
+        self._scheduler.remove(job.sequence)
+        del self._jobs[job.sequence]
+
+
+def _failure(error: Exception) -> KillcordError:
+    failure = GenerationFailed(f"the model failed: {error}")
+    failure.__cause__ = error
+    return failure
+
+
+def _describe(job: Job, phase: Phase) -> LiveRequest:
+    sequence = job.sequence
+    age = time.monotonic() - job.created_at
+    return LiveRequest(
+        job.request_id, job.choice, phase, sequence.prompt_length, sequence.computed, sequence.generated, age
+    )

@@ -1,0 +1,189 @@
+"""However a reply's block is left, its work stops (H7)."""
+
+import gc
+import signal
+import subprocess
+import sys
+import threading
+
+import pytest
+import trio
+
+import killcord
+from killcord.testing import ScriptedBackend
+from support.engines import HI, Gate, assert_free, collect, load, until
+
+
+@pytest.fixture(autouse=True)
+def without_garbage_collection():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+async def by_break(engine):
+    async with engine.chat(HI) as reply:
+        async for _ in reply:
+            break
+    return reply
+
+
+async def by_raising(engine):
+    with pytest.raises(ZeroDivisionError):
+        async with engine.chat(HI) as reply:
+            async for _ in reply:
+                raise ZeroDivisionError
+    return reply
+
+
+async def by_cancelling(engine):
+    with trio.CancelScope() as scope:
+        async with engine.chat(HI) as reply:
+            async for _ in reply:
+                scope.cancel()
+    assert scope.cancelled_caught
+    return reply
+
+
+async def by_timeout_while_collecting(engine):
+    with trio.move_on_after(0.05):
+        async with engine.chat(HI) as reply:
+            await reply.collect()
+    return reply
+
+
+async def without_reading(engine):
+    async with engine.chat(HI, n=20) as reply:
+        pass
+    return reply
+
+
+@pytest.mark.parametrize(
+    "leave", [by_break, by_raising, by_cancelling, by_timeout_while_collecting, without_reading]
+)
+async def test_h7_the_slot_is_free_on_leaving_and_the_reply_is_dead(leave):
+    backend = ScriptedBackend(step_seconds=0.005)
+    async with killcord.open_engine(backend) as engine:
+        reply = await leave(engine)
+        assert load(engine) == (0, 0)
+        assert engine.status().totals.cancelled == 1
+        for later_use in (reply.collect, reply.receive, reply.__anext__):
+            with pytest.raises(killcord.ReplyClosed, match="block has ended"):
+                await later_use()
+        await assert_free(engine, backend)
+
+
+def test_h7_ctrl_c_frees_the_slot_and_arrives_unwrapped():
+    backend = ScriptedBackend(step_seconds=0.005)
+    seen = []
+
+    async def main():
+        async with killcord.open_engine(backend) as engine:
+            try:
+                async with engine.chat(HI) as reply:
+                    await anext(reply)
+                    threading.Timer(0.02, signal.raise_signal, [signal.SIGINT]).start()
+                    await reply.collect()
+            finally:
+                seen.append(load(engine))
+
+    with pytest.raises(KeyboardInterrupt):
+        trio.run(main)
+    assert seen == [(0, 0)]
+    assert backend.closed
+    assert not any(thread.name == "killcord-worker" for thread in threading.enumerate())
+
+
+async def test_a_reader_in_another_task_is_told_when_the_block_ends(nursery):
+    async def read(reply, task_status):
+        task_status.started()
+        with pytest.raises(killcord.ReplyClosed):
+            await reply.collect()
+        told.set()
+
+    told = trio.Event()
+    async with killcord.open_engine(ScriptedBackend(step_seconds=0.005)) as engine:
+        async with engine.chat(HI) as reply:
+            await nursery.start(read, reply)
+        await until(told.is_set)
+
+
+async def test_a_stop_string_ends_the_work_though_nobody_reads():
+    backend = ScriptedBackend("one two. " + "more " * 1000, step_seconds=0.002)
+    async with killcord.open_engine(backend) as engine, engine.chat(HI, stop=".") as reply:
+        await until(lambda: load(engine) == (0, 0))
+        assert engine.status().totals.generated_tokens < 500
+        assert (await reply.collect()).text == "one two"
+
+
+async def test_a_step_is_interrupted_only_once_nobody_in_it_is_left():
+    backend = ScriptedBackend(interruptible=True, step_seconds=0.001)
+    async with killcord.open_engine(backend) as engine:
+        async with engine.chat(HI, max_tokens=200) as stays:
+            for _ in range(10):
+                await by_break(engine)
+            text = (await stays.collect()).text
+        assert text == (await collect(engine.chat(HI, max_tokens=200))).text
+
+        backend.step_seconds, steps = 60, len(backend.steps)
+        async with engine.chat(HI):
+            await until(lambda: len(backend.steps) > steps)
+        assert load(engine) == (0, 0)
+
+
+async def test_closing_the_engine_fails_its_open_replies_and_refuses_new_ones():
+    backend = ScriptedBackend(step_seconds=0.005)
+    async with killcord.open_engine(backend) as engine:
+        async with engine.chat(HI) as reply:
+            await engine.aclose()
+            with pytest.raises(killcord.EngineUnavailable, match="closed"):
+                await reply.collect()
+        assert backend.closed
+        assert load(engine) == (0, 0)
+        with pytest.raises(killcord.EngineUnavailable, match="closed"):
+            await collect(engine.chat(HI))
+
+
+async def test_a_waiting_request_leaves_at_once_even_during_a_long_step():
+    gate = Gate()
+    async with killcord.open_engine(ScriptedBackend(before_step=gate), slots=1) as engine, engine.chat(HI):
+        await gate.reached()
+        async with engine.chat(HI):
+            assert load(engine) == (1, 1)
+        assert load(engine) == (1, 0)
+        gate.open()
+
+
+async def test_cancelling_a_load_stops_it():
+    class Slow:
+        stopped = False
+
+        def load(self, settings, report):
+            try:
+                while True:
+                    report(killcord.Progress("Loading", 0, None))
+                    threading.Event().wait(0.001)
+            finally:
+                self.stopped = True
+
+    loader, reports = Slow(), []
+    with trio.move_on_after(0.1):
+        async with killcord.open_engine(loader, on_progress=reports.append):
+            pytest.fail("the load cannot finish")
+    assert loader.stopped
+    assert reports[0].activity == "Loading"
+
+
+def test_the_library_imports_nothing_of_the_web_stack():
+    code = "import sys, killcord, killcord.testing; print(*{name.split('.')[0] for name in sys.modules})"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert "killcord" in loaded
+    assert not loaded & {
+        "quart",
+        "quart_trio",
+        "hypercorn",
+        "werkzeug",
+        "flask",
+        "killcord_server",
+        "llama_cpp",
+    }

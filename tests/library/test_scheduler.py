@@ -1,0 +1,135 @@
+"""The scheduler on a simulated clock."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from killcord.cache.ledger import Ledger
+from killcord.scheduling.cost import StepCost
+from killcord.scheduling.scheduler import MOST_PASSES, SMALLEST_CHUNK, Limits, Scheduler
+from killcord.scheduling.sequence import Sequence
+
+
+class Simulation:
+    def __init__(self, slots=16, cells=100_000, token_seconds=0.0002, guess=None):
+        self.limits = Limits(slots, max_batch=512, step_seconds=0.1)
+        self.scheduler = Scheduler(self.limits, Ledger(cells, slots), StepCost(guess or token_seconds))
+        self.token_seconds = token_seconds
+        self.now = 0.0
+        self.durations = []
+        self.submitted = 0
+
+    def submit(self, prompt, new=1):
+        self.submitted += 1
+        sequence = Sequence(np.full(prompt, self.submitted, np.int32), new)
+        self.scheduler.submit(sequence)
+        return sequence
+
+    def step(self):
+        scheduler = self.scheduler
+        streams = {sequence for sequence in scheduler.running if sequence.streaming}
+        plan = scheduler.plan()
+        chunks = [chunk for _, chunk in plan.work]
+        assert chunks or not (scheduler.running or scheduler.waiting)
+        assert streams & set(scheduler.running) <= {sequence for sequence, _ in plan.work}
+        assert len({chunk.sequence_id for chunk in chunks}) == len(chunks) <= self.limits.slots
+        assert sum(len(chunk.tokens) for chunk in chunks) <= self.limits.max_batch
+
+        depths = [chunk.start + offset for chunk in chunks for offset in range(len(chunk.tokens))]
+        self.durations.append(self.token_seconds * (20 + len(depths) + sum(depths) / 2000))
+        self.now += self.durations[-1]
+        scheduler.commit(plan, self.durations[-1])
+        assert scheduler.ledger.used <= scheduler.ledger.cells
+        for sequence, chunk in plan.work:
+            if chunk.wants_logits:
+                sequence.append(0)
+                if not sequence.room:
+                    scheduler.remove(sequence)
+        return plan
+
+    def finish(self, sequence, each_step=lambda: None):
+        for steps in range(20_000):
+            if not sequence.room:
+                return steps
+            each_step()
+            self.step()
+        pytest.fail("the sequence starved")
+
+
+@pytest.mark.parametrize("guess", [1e-5, 2e-4, 1e-2])
+def test_steps_come_to_last_the_target_whatever_the_first_guess(guess):
+    simulation = Simulation(token_seconds=0.0002, guess=guess)
+    simulation.finish(simulation.submit(12_000))
+    settled = simulation.durations[8:-1]
+    assert 0.08 < min(settled) <= max(settled) < 0.12
+
+
+def test_a_slow_model_keeps_the_smallest_chunk():
+    simulation = Simulation(token_seconds=0.05)
+    simulation.submit(1000)
+    assert [simulation.step().load.prompt_tokens for _ in range(5)] == [SMALLEST_CHUNK] * 5
+
+
+def test_a_stream_keeps_half_the_time_beside_a_long_prompt():
+    simulation = Simulation()
+    stream = simulation.submit(10, 10_000)
+    for _ in range(10):
+        simulation.step()
+    alone, began = simulation.durations[-1], simulation.now
+    simulation.finish(simulation.submit(12_000))
+    assert 0.35 < stream.generated * alone / (simulation.now - began) < 0.6
+
+
+def test_a_short_prompt_passes_more_long_ones_than_there_are_slots():
+    simulation = Simulation(slots=4)
+    for _ in range(20):
+        simulation.submit(5000)
+    for _ in range(5):
+        simulation.step()
+    assert simulation.finish(simulation.submit(30)) <= 2
+
+
+@pytest.mark.parametrize(("slots", "cells"), [(16, 100_000), (1, 100_000), (16, 3100)])
+def test_a_long_prompt_is_not_starved_by_a_flood_of_short_ones(slots, cells):
+    def flood():
+        while len(simulation.scheduler.waiting) < 20:
+            simulation.submit(100, 3)
+
+    simulation = Simulation(slots, cells)
+    flood()
+    simulation.step()
+    steps = simulation.finish(simulation.submit(3000), flood)
+    assert steps < 20 * 3 + 3 * (MOST_PASSES + 1) * 3000 / SMALLEST_CHUNK
+
+
+def test_a_request_that_waits_for_an_elders_cells_does_not_hold_up_small_ones():
+    simulation = Simulation(cells=4000)
+    simulation.submit(2000, 1900)
+    while simulation.scheduler.waiting:
+        simulation.step()
+    simulation.submit(3000)
+    assert max(simulation.finish(simulation.submit(20)) for _ in range(20)) < 30
+
+
+@given(
+    st.integers(1, 6),
+    st.lists(
+        st.tuples(st.integers(1, 450), st.integers(1, 150), st.integers(0, 10), st.booleans()), max_size=12
+    ),
+)
+def test_whatever_arrives_and_leaves_all_the_rest_finishes(slots, arrivals):
+    simulation = Simulation(slots, cells=600)
+    staying = []
+    for prompt, new, steps, leaves in arrivals:
+        sequence = simulation.submit(prompt, new)
+        for _ in range(steps):
+            simulation.step()
+        if leaves and sequence.room:
+            simulation.scheduler.remove(sequence)
+        else:
+            staying.append(sequence)
+    for sequence in staying:
+        simulation.finish(sequence)
+    assert simulation.scheduler.running == simulation.scheduler.waiting == []
+    assert simulation.scheduler.ledger.used == 0

@@ -1,0 +1,67 @@
+"""A server on a loopback port, inside the test's own trio run."""
+
+import json
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+import httpx
+import openai
+import trio
+
+import killcord
+from killcord_server.http.listening import listen, url_of
+from killcord_server.limits import Limits
+from killcord_server.server import serve
+from support.engines import HI
+
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+# Every endpoint that computes, with a body for a given prompt.
+ENDPOINTS = {
+    CHAT: lambda prompt: {"messages": [{"role": "user", "content": prompt}]},
+    COMPLETIONS: lambda prompt: {"prompt": prompt},
+}
+
+
+@dataclass
+class Server:
+    engine: killcord.Engine
+    url: str
+    port: int
+    http: httpx.AsyncClient
+    stop: trio.Event
+
+    def openai(self):
+        return openai.AsyncOpenAI(base_url=self.url + "/v1", api_key="none", max_retries=0)
+
+    async def chat(self, **fields):
+        return await self.http.post(CHAT, json={"messages": HI} | fields)
+
+    async def status(self):
+        return (await self.http.get("/status")).json()
+
+
+@asynccontextmanager
+async def serving(model, limits=None, **settings):
+    limits = limits or Limits()
+    async with killcord.open_engine(model, **settings) as engine, trio.open_nursery() as nursery:
+        listeners = await listen("127.0.0.1", 0, limits)
+        url, port, stop = url_of(listeners[0]), listeners[0].socket.getsockname()[1], trio.Event()
+        nursery.start_soon(serve, engine, listeners, limits, stop.wait)
+        unlimited = httpx.Limits(max_connections=None)
+        async with httpx.AsyncClient(base_url=url, timeout=60, limits=unlimited, verify=False) as http:
+            yield Server(engine, url, port, http, stop)
+        nursery.cancel_scope.cancel()
+
+
+def events_of(text):
+    """The JSON of each server-sent event, and "[DONE]" as it is."""
+    payloads = [line.removeprefix("data: ") for line in text.split("\n") if line.startswith("data: ")]
+    return [payload if payload == "[DONE]" else json.loads(payload) for payload in payloads]
+
+
+def streamed_text(text):
+    choices = [
+        choice for event in events_of(text) if event != "[DONE]" for choice in event.get("choices", [])
+    ]
+    return "".join(choice.get("text") or choice.get("delta", {}).get("content", "") for choice in choices)

@@ -1,0 +1,118 @@
+"""One suite for the scripted backend and the real one, so that tests on the first say something."""
+
+import threading
+
+import numpy as np
+import pytest
+
+from killcord import Settings
+from killcord.backend.llama.loader import LlamaLoader
+from killcord.backend.protocol import Chunk, StepInterrupted
+from killcord.testing import ScriptedBackend
+
+SLOTS, POOL = 4, 1024
+STORY = "The boat left the harbour at dawn, and by noon the wind had turned against it. The crew"
+RECIPE = "To bake bread you need flour, water, salt and"
+
+
+@pytest.fixture(scope="module", params=["scripted", "llama"])
+def loaded(request):
+    if request.param == "scripted":
+        loader = ScriptedBackend(interruptible=True)
+    else:
+        loader = LlamaLoader(request.getfixturevalue("smollm"))
+    backend = loader.load(Settings(slots=SLOTS, kv_tokens=POOL), lambda progress: None)
+    yield backend
+    backend.close()
+
+
+@pytest.fixture
+def backend(loaded):
+    yield loaded
+    loaded.set_interrupt(False)
+    for sequence_id in range(SLOTS):
+        loaded.forget(sequence_id)
+
+
+def chunk(sequence_id, tokens, start=0, wants_logits=True):
+    return Chunk(sequence_id, start, np.array(tokens, np.int32), wants_logits, start + len(tokens))
+
+
+def encode(backend, text):
+    return backend.tokenizer.encode(text, "nothing")
+
+
+def distance(first, second):
+    """Total variation between two rows of logits. Kernels round differently for different batch shapes."""
+    p, q = (np.exp(row - row.max()) for row in (first, second))
+    return np.abs(p / p.sum() - q / q.sum()).sum() / 2
+
+
+def test_text_survives_the_tokenizer(backend):
+    text = "naïve café 你好 🦙\n\t<|im_end|> x = 1.5"
+    tokens = encode(backend, text)
+    assert b"".join(map(backend.tokenizer.piece, tokens)).decode() == text
+    assert not set(tokens) & {marker.token for marker in backend.tokenizer.markers}
+
+
+def test_the_end_of_a_turn_is_an_invisible_marker(backend):
+    tokenizer = backend.tokenizer
+    (end,) = (marker for marker in tokenizer.markers if marker.text == tokenizer.eos_text)
+    assert end.token in tokenizer.end_tokens
+    assert (end.visible, tokenizer.piece(end.token)) == (False, b"")
+
+
+def test_there_is_a_row_for_each_chunk_that_wants_one(backend):
+    tokens = encode(backend, RECIPE)
+    assert backend.step([chunk(0, tokens, wants_logits=False)]).shape == (0, backend.tokenizer.size)
+    logits = backend.step([chunk(1, tokens), chunk(2, tokens, wants_logits=False), chunk(3, tokens)])
+    assert (logits.shape, logits.dtype) == ((2, backend.tokenizer.size), np.float32)
+    assert logits.flags.writeable
+
+
+def test_chunking_and_neighbours_do_not_change_the_logits(backend):
+    story, recipe = encode(backend, STORY), encode(backend, RECIPE)
+    alone = [backend.step([chunk(index, tokens)])[0].copy() for index, tokens in enumerate((story, recipe))]
+    backend.step([chunk(3, story[:7], wants_logits=False)])
+    mixed = backend.step([chunk(3, story[7:], start=7), chunk(2, recipe)])
+    assert max(distance(*pair) for pair in zip(alone, mixed, strict=True)) < 0.03
+    assert distance(alone[0], mixed[1]) > 0.5
+
+
+def test_forgetting_empties_a_sequence_and_returns_its_cells(backend):
+    expected = backend.step([chunk(0, encode(backend, RECIPE))])[0].copy()
+    for _ in range(3):
+        backend.forget(0)
+        backend.step([chunk(0, [65] * 400)])
+    backend.forget(0)
+    assert distance(backend.step([chunk(0, encode(backend, RECIPE))])[0], expected) < 0.03
+
+
+def test_the_whole_pool_can_be_used_and_no_more(backend):
+    for sequence_id in range(2):
+        backend.step([chunk(sequence_id, [65] * (POOL // 2))])
+    with pytest.raises(RuntimeError):
+        backend.step([chunk(2, [65])])
+
+
+@pytest.mark.parametrize("bad", [chunk(0, [10**7]), chunk(0, [65], start=9), chunk(0, [65] * 600, start=1)])
+def test_a_bad_batch_raises_and_the_backend_lives(backend, bad):
+    backend.step([chunk(0, [65])])
+    with pytest.raises((RuntimeError, ValueError)):
+        backend.step([bad])
+    assert len(backend.step([chunk(1, [65])])) == 1
+
+
+def test_an_interrupt_from_another_thread_spares_the_other_sequences(backend):
+    if "GPU" in backend.info.description:
+        pytest.skip("llama.cpp can interrupt a step only on the CPU")
+    story = encode(backend, STORY)
+    expected = backend.step([chunk(0, story)])[0].copy()
+    backend.step([chunk(1, story[:-1])])
+    thread = threading.Thread(target=backend.set_interrupt, args=[True])
+    thread.start()
+    thread.join()
+    with pytest.raises(StepInterrupted):
+        backend.step([chunk(2, [65] * 300)])
+    backend.set_interrupt(False)
+    assert distance(backend.step([chunk(1, story[-1:], start=len(story) - 1)])[0], expected) < 0.03
