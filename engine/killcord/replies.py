@@ -31,6 +31,10 @@ class _Reader(Generic[_Item]):
         self._received.clear()
         return items
 
+    async def wait(self) -> None:
+        """Wait, without reading, until no more events will come. Reading then tells how it ended."""
+        await self._generation.over.wait()
+
     def __aiter__(self) -> Self:
         return self
 

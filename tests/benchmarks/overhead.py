@@ -43,14 +43,13 @@ def bare_rate(model, streams):
 
     prompt = filled(0, PROMPT_TOKENS)
     steps = [filled(PROMPT_TOKENS + step, 1) for step in range(TOKENS[streams] - 1)]
-    llama_cpp.llama_decode(backend._context, prompt[1])
     began = time.perf_counter()
-    for _, batch in steps:
+    for _, batch in [prompt, *steps]:
         assert llama_cpp.llama_decode(backend._context, batch) == 0
         llama_cpp.llama_synchronize(backend._context)
     seconds = time.perf_counter() - began
     backend.close()
-    return streams * len(steps) / seconds
+    return streams * TOKENS[streams] / seconds
 
 
 def completion(length, max_tokens, stream=True):
@@ -58,19 +57,18 @@ def completion(length, max_tokens, stream=True):
 
 
 async def served_rate(http, streams):
-    """From the first token of any stream to the end of the last, as a client sees it."""
+    """From sending the requests to the end of the last stream, so with the prompts, as `bare_rate` is."""
 
     async def read():
         body = completion(PROMPT_TOKENS, TOKENS[streams]) | {"stream_options": {"include_usage": True}}
         async with http.stream("POST", "/v1/completions", json=body) as response:
-            arrivals.append(time.perf_counter())
             assert f'"completion_tokens":{TOKENS[streams]},'.encode() in await response.aread()
 
-    arrivals = []
+    began = time.perf_counter()
     async with trio.open_nursery() as nursery:
         for _ in range(streams):
             nursery.start_soon(read)
-    return streams * (TOKENS[streams] - 1) / (time.perf_counter() - min(arrivals))
+    return streams * TOKENS[streams] / (time.perf_counter() - began)
 
 
 async def first_token_seconds(http):
@@ -115,7 +113,7 @@ async def measure(model, url, server, elsewhere):
         }.items():
             extra = [1000 * (await wait_after_hang_up(http, *case) - idle) for _ in range(ROUNDS)]
             print(
-                f"after 16 hang-ups, {phase}: {statistics.median(extra):+.0f} ms, at worst {max(extra):+.0f} ms"
+                f"after 16 hang-ups, {phase}: {statistics.median(extra):+.0f} ms, worst {max(extra):+.0f} ms"
             )
 
     await trio.sleep(1)

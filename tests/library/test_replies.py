@@ -91,7 +91,7 @@ async def test_h9_a_failed_step_fails_its_own_requests_and_no_others():
         async with engine.chat(HI) as waiting:
             gate.open()
             assert (await waiting.collect()).text == "abcdef"
-        assert await doomed.receive() == [Text(0, "ab")]
+        assert await doomed.receive() == [Text(0, "a"), Text(0, "b")]
         with pytest.raises(killcord.GenerationFailed, match="kernel fault"):
             await doomed.receive()
         await assert_free(engine, backend)

@@ -7,7 +7,7 @@ work at once. That takes no task and no cancel scope, which makes it safe to lea
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import trio
 
@@ -24,10 +24,13 @@ from killcord.worker.job import Job, Update
 
 logger = logging.getLogger("killcord.generation")
 
+_LAG = 32  # a reader this many events behind gets them merged; others get one for each token
+
 
 class Generation:
     def __init__(self, runtime: Runtime, requests: Sequence[Request]) -> None:
         self.runs = [Run(index, request) for index, request in enumerate(requests)]
+        self.over = trio.Event()  # no more events will come
         self._runtime = runtime
         # At most a set of slots' worth is with the worker, so a large group does not fill the queue.
         self._backlog = deque((run, choice) for run in self.runs for choice in range(run.request.n))
@@ -38,6 +41,8 @@ class Generation:
         self._preparing = trio.CancelScope()
         self._error: KillcordError | None = None
         self._closed = False
+        if not requests:
+            self.over.set()
 
     @property
     def places(self) -> int:
@@ -79,7 +84,7 @@ class Generation:
 
     def fail(self, error: KillcordError, culprit: Run | None = None) -> None:
         """Fail one request and cancel the others, or with no culprit fail them all."""
-        if self._unfinished and not self._error:
+        if not self.over.is_set():
             self._error = error
             for run in [culprit] if culprit else self.runs:
                 run.conclude("failed", self._runtime.outcomes)
@@ -87,34 +92,28 @@ class Generation:
 
     async def receive(self) -> list[tuple[int, Event]]:
         """Wait for events, and take all that are there, each with its request's index. Empty at the end."""
-        await self._wait(lambda: bool(self._unread))
+        if self._unread or self.over.is_set():
+            await trio.lowlevel.checkpoint()
+        while not (self._unread or self.over.is_set()):
+            await self._changed.park()
         if self._closed or not self._unread:
             self._check()
         events: list[tuple[int, Event]] = []
         for strand in self._unread:
             fresh = strand.assembler.events[strand.events_read :]
             strand.events_read += len(fresh)
-            events += ((strand.run.index, event) for event in merged(fresh))
+            events += ((strand.run.index, event) for event in (merged(fresh) if len(fresh) > _LAG else fresh))
         self._unread.clear()
         return events
 
     async def results(self) -> list[Result]:
-        await self._wait(lambda: False)
+        await self.over.wait()
         self._check()
         return [run.result() for run in self.runs]
 
     def check_open(self) -> None:
         if self._closed:
             raise ReplyClosed("this reply's `async with` block has ended, and its work has stopped")
-
-    async def _wait(self, ready: Callable[[], bool]) -> None:
-        def over() -> bool:
-            return ready() or not self._unfinished or self._error is not None or self._closed
-
-        if over():
-            await trio.lowlevel.checkpoint()
-        while not over():
-            await self._changed.park()
 
     def _check(self) -> None:
         self.check_open()
@@ -174,8 +173,11 @@ class Generation:
                 self._cancel([strand.job])
                 if run.complete:
                     run.conclude("finished", self._runtime.outcomes)
+                if not self._unfinished:
+                    self.over.set()
 
     def _stop(self) -> None:
+        self.over.set()
         self._preparing.cancel()
         self._backlog.clear()
         self._cancel(list(reversed(self._submitted)))  # the waiting first, or they take the freed slots
