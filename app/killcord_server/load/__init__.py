@@ -1,0 +1,1 @@
+"""Tools that put load on a server from outside, over HTTP."""

@@ -1,0 +1,73 @@
+"""The 29 chats of an agent at work. Its own turns are scripted, so every server gets the same history."""
+
+from killcord_server.load.client.values import Message
+from killcord_server.load.text.writer import Writer
+
+SYSTEM_TOKENS = 1400
+
+_OPENING_TURNS = 3
+_LATER_TURNS = 11
+_EDITS = 3
+_SUB_AGENT_TURNS = (3, 3, 2)
+_TITLES = 3
+_DEEPEST_RETRY = 3
+# The seed deals these out among the user messages, so that every seed needs the same work.
+_MESSAGE_TOKENS = (60, 100, 150, 210, 330) * 5
+_ANSWER_TOKENS = 32
+_EXCERPT_TOKENS = 90
+_TITLE_INSTRUCTION = "Give this conversation a title of at most six words."
+
+Chat = list[Message]
+
+
+def agent_script(writer: Writer) -> list[Chat]:
+    agent = _Agent(writer)
+    moves = [agent.turn] * _LATER_TURNS + [agent.edit] * _EDITS + [agent.regenerate]
+    moves += [agent.delegate] * len(_SUB_AGENT_TURNS) + [agent.title] * _TITLES
+    writer.chance.shuffle(moves)
+    for move in [agent.turn] * _OPENING_TURNS + moves:
+        move()
+    return agent.sent
+
+
+class _Agent:
+    def __init__(self, writer: Writer) -> None:
+        self.sent: list[Chat] = []
+        self._writer = writer
+        self._start = [Message("system", writer.prose(SYSTEM_TOKENS))]
+        self._turns: list[Chat] = []  # of the main conversation, on its current branch
+        self._message_tokens = writer.chance.sample(_MESSAGE_TOKENS, len(_MESSAGE_TOKENS))
+        self._sub_agent_turns = list(_SUB_AGENT_TURNS)
+
+    def turn(self) -> None:
+        self._turns.append(self._send_after(self._turns[-1] if self._turns else self._start))
+
+    def edit(self) -> None:
+        self._rewind()
+        self._turns[-1] = self._send(self._turns[-1][:-1])
+
+    def regenerate(self) -> None:
+        self._rewind()
+        self.sent.append(self._turns[-1])
+
+    def delegate(self) -> None:
+        chat = self._start
+        for _ in range(self._sub_agent_turns.pop()):
+            chat = self._send_after(chat)
+
+    def title(self) -> None:
+        excerpt = self._writer.prose(_EXCERPT_TOKENS)
+        self.sent.append([Message("system", _TITLE_INSTRUCTION), Message("user", excerpt)])
+
+    def _rewind(self) -> None:
+        depth = self._writer.chance.randint(1, _DEEPEST_RETRY)
+        del self._turns[max(1, len(self._turns) - depth) :]
+
+    def _send_after(self, chat: Chat) -> Chat:
+        if chat[-1].role == "user":
+            chat = [*chat, Message("assistant", self._writer.prose(_ANSWER_TOKENS))]
+        return self._send(chat)
+
+    def _send(self, history: Chat) -> Chat:
+        self.sent.append([*history, Message("user", self._writer.question(self._message_tokens.pop()))])
+        return self.sent[-1]

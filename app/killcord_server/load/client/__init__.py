@@ -1,0 +1,1 @@
+"""A frugal client. Transport, dialect and timing are separate files, so that each can gain siblings."""

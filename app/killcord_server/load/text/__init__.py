@@ -1,0 +1,1 @@
+"""Seeded English text of a given length in tokens."""

@@ -1,0 +1,87 @@
+"""`killcord bench` as a user calls it."""
+
+import json
+import socket
+import subprocess
+import sys
+
+import pytest
+import trio
+import typer
+from typer.testing import CliRunner
+
+from killcord import KillcordError
+from killcord_server.load.bench.arguments import read_plan
+from killcord_server.load.bench.workloads import WORKLOADS
+from killcord_server.load.bench_command import bench
+from load.mocks import Peer
+
+
+def call(*arguments):
+    app = typer.Typer()
+    app.command()(bench)
+    return CliRunner().invoke(app, list(map(str, arguments)), env={"COLUMNS": "300"})
+
+
+@pytest.fixture
+def closed_url():
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{reserved.getsockname()[1]}"
+
+
+async def test_a_run_shows_its_results_and_then_fails_if_a_check_did(tmp_path):
+    results, chart = tmp_path / "results.json", tmp_path / "chart.svg"
+    options = ["-w", "single", "--repeats", 1, "--json", results, "--chart", chart]
+    async with Peer().serve() as good, Peer(most_tokens=150).serve() as short:
+        done = await trio.to_thread.run_sync(call, f"good={good}", f"short={short}", *options)
+    report = json.loads(results.read_text())
+    cells = report["workloads"]["single"]["cells"]
+    assert (cells["good"]["ratio"], cells["short"]["miss"]["kind"]) == (1, "failed")
+    assert f"Seed {report['seed']}" in done.stdout
+    assert "[1/1] single on good: " in done.stderr
+    assert chart.read_text().startswith("<svg")
+    assert str(done.exception) == "1 of 2 measurements failed"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("URL", "cannot connect to http://127.0.0.1:"),
+        ("localhost:8080", "not a URL such as"),
+        ("http://127.0.0.1:port", "not a URL"),
+        ("http://me:secret@127.0.0.1:1", "must not have a user"),
+        ("a=URL b=URL/v1", "named twice"),
+        ("a=URL a=URL/other", "two servers have the label a"),
+        ("URL -w single,sprint", "no workload 'sprint'; choose from single, crowd"),
+        ("URL -w agent-hybrid", "needs --hybrid"),
+        ("a=URL b=URL/other --hybrid URL", "--hybrid needs one of the labels a, b"),
+        ("a=URL --baseline b", "--baseline needs one of the labels a"),
+        ("URL --fields [1]", "--fields needs a JSON object"),
+        ("URL --timeout 0", "--timeout must be"),
+        ("URL --json no/such/folder.json", "cannot write no/such/folder.json"),
+    ],
+)
+def test_a_mistake_is_one_line(arguments, message, closed_url):
+    error = call(*arguments.replace("URL", closed_url).split()).exception
+    assert isinstance(error, KillcordError)
+    assert message in str(error)
+    assert "\n" not in str(error)
+    assert "secret" not in str(error)
+
+
+def test_there_is_no_default_target():
+    assert call().exit_code == 2
+
+
+def test_all_workloads_are_the_default_and_are_named_in_the_help(closed_url):
+    assert len(read_plan([closed_url], hybrids=[closed_url]).workloads) == 11
+    assert set(WORKLOADS) - set(read_plan([closed_url]).workloads) == {"agent-hybrid"}
+    assert ", ".join(WORKLOADS) in call("--help").stdout
+
+
+def test_other_commands_do_not_pay_for_importing_the_benchmark():
+    code = "import sys, killcord_server.load.bench_command; print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    ours = [name for name in modules.split() if name.startswith("killcord_server.load.")]
+    assert ours == ["killcord_server.load.bench_command"]
