@@ -49,6 +49,12 @@ async def test_a_perfect_cache_computes_about_the_minimum(cache_report):
     assert "checkpoints_made" not in details
 
 
+async def test_a_repeat_finds_nothing_of_the_one_before_in_the_cache():
+    async with Peer(tokenizes=True).serve() as url:
+        _, repeat = only_cell(await race(url, workloads=["agent"], repeats=2)).samples
+    assert repeat.details["prompt_tokens_minimum"] - repeat.details["prompt_tokens_computed"] < 8
+
+
 async def test_what_a_server_does_not_report_is_not_shown():
     async with Peer(cache_report=None).serve() as url:
         assert list(only_cell(await race(url, workloads=["agent"])).details) == ["prompt_tokens_sent"]

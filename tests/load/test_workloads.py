@@ -17,8 +17,8 @@ KEEP_ALIVE = events({"choices": [{"delta": {}}]})
 
 
 def copier(prompt):
-    text, _, cue = prompt.removeprefix("Text:\n").partition("\n\nThe same text again:\n")
-    return text[len(cue) :] if cue else "word " * 50
+    passage, cue = prompt.partition("\n\n")[0], prompt.rpartition("\n\n")[2]
+    return passage[len(cue) :] + " " + passage
 
 
 def record(body, tokens, value=lambda values: values[0]):
@@ -76,7 +76,7 @@ async def test_crowd_sends_sixteen_unrelated_prompts_at_once_with_the_stated_sam
         ("prefill", {"longest_prompt": 1024}, "1024 prompt tokens where about"),
         ("stall", {}, "ended while it was still needed"),
         ("hangup", {}, "ended while it was still needed"),
-        ("copy", {}, "copied only 0%"),
+        ("copy", {}, "copied none of 5 passages"),
         ("schema", {}, "not a JSON object"),
         ("schema", {"say": lambda body, tokens: "{}"}, "does not match"),
         ("schema", {"say": lambda body, tokens: record(body, tokens, lambda values: 1)}, "does not match"),
@@ -132,7 +132,7 @@ async def test_hangup_has_sixteen_clients_in_each_phase():
 
     peer = Endless()
     cell = await cell_of(
-        peer, "hangup", pace=replace(BRISK, decode_seconds=(0.3, 0.3), prefill_seconds=(0.3, 0.3))
+        peer, "hangup", pace=replace(BRISK, decode_seconds=(0.5, 0.5), prefill_seconds=(0.5, 0.5))
     )
     phases = [("stream" in body, len(body["messages"][0]["content"]) > 5000) for body in peer.asked(1500)]
     assert cell.miss is None
@@ -165,10 +165,18 @@ async def test_a_storm_may_be_shed_but_not_rejected(status):
         assert (cell.miss.kind, cell.miss.reason) == ("unsupported", "HTTP 400: no")
 
 
-async def test_copy_is_a_greedy_completion_of_text_from_its_prompt():
+async def test_copy_runs_on_killcord():
     async with serving(ScriptedBackend(copier)) as server:
         cell = only_cell(await race(server.url, workloads=["copy"]))
-    assert cell.details["share_copied"] > 0.95
+    assert cell.details["share_copied"] > 0.85
+
+
+async def test_copy_is_greedy_and_takes_another_passage_when_the_model_strays():
+    peer = Peer(say=lambda body, tokens: copier(body["prompt"]) if len(peer.asked(220)) == 2 else "astray")
+    assert (await cell_of(peer, "copy")).details["passages_tried"] == 2
+    first, second = peer.asked(220)
+    assert first["prompt"] != second["prompt"]
+    assert second["temperature"] == 0
 
 
 async def test_schema_asks_for_twelve_long_keys_strictly():

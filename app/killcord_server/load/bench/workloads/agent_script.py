@@ -14,8 +14,8 @@ _DEEPEST_RETRY = 3
 # The seed deals these out among the user messages, so that every seed needs the same work.
 _MESSAGE_TOKENS = (60, 100, 150, 210, 330) * 5
 _ANSWER_TOKENS = 32
-_EXCERPT_TOKENS = 90
-_TITLE_INSTRUCTION = "Give this conversation a title of at most six words."
+_TITLE_SYSTEM_TOKENS = 30
+_EXCERPT_TOKENS = 80
 
 Chat = list[Message]
 
@@ -35,6 +35,7 @@ class _Agent:
         self.sent: list[Chat] = []
         self._writer = writer
         self._start = [Message("system", writer.prose(SYSTEM_TOKENS))]
+        self._title_system = Message("system", writer.prose(_TITLE_SYSTEM_TOKENS))
         self._turns: list[Chat] = []  # of the main conversation, on its current branch
         self._message_tokens = writer.chance.sample(_MESSAGE_TOKENS, len(_MESSAGE_TOKENS))
         self._sub_agent_turns = list(_SUB_AGENT_TURNS)
@@ -56,8 +57,8 @@ class _Agent:
             chat = self._send_after(chat)
 
     def title(self) -> None:
-        excerpt = self._writer.prose(_EXCERPT_TOKENS)
-        self.sent.append([Message("system", _TITLE_INSTRUCTION), Message("user", excerpt)])
+        request = self._writer.prose(_EXCERPT_TOKENS) + "\n\nGive this a short title."
+        self.sent.append([self._title_system, Message("user", request)])
 
     def _rewind(self) -> None:
         depth = self._writer.chance.randint(1, _DEEPEST_RETRY)

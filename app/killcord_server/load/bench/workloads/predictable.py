@@ -1,6 +1,5 @@
 """Workloads whose replies can be foreseen, from the prompt or from a schema."""
 
-import difflib
 import statistics
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,9 +13,10 @@ from killcord_server.load.client.values import Ask
 from killcord_server.load.text import grammar
 
 _COPY_TOKENS = 220
-_PASSAGE_TOKENS = 320
-_CUE_SHARE = 0.15  # of the passage, said again to set the model copying
-_LEAST_COPIED = 0.8
+_PASSAGE_TOKENS = 270
+_CUE_WORDS = 16
+_LEAST_COPIED = 0.85
+_COPY_ATTEMPTS = 5  # a small model loses its place in some passages
 
 _SCHEMA_KEYS = 12
 _SCHEMA_REPLIES = 3
@@ -26,16 +26,18 @@ _CHOICES = 4
 
 
 async def copy(stage: Stage) -> Sample:
-    passage = " ".join(stage.writer.prose(_PASSAGE_TOKENS).split())
-    cut = passage.index(" ", round(len(passage) * _CUE_SHARE))
-    ask = Ask(f"Text:\n{passage}\n\nThe same text again:\n{passage[:cut]}", _COPY_TOKENS, temperature=0)
-    # The prompt is longer than the reply. Sent once before, it stays out of the time for copying.
-    await stage.subject.reply(replace(ask, max_tokens=1))
-    reply = await stage.subject.reply(ask)
-    copied = _share_copied(reply.text, passage[cut:])
-    if copied < _LEAST_COPIED:
-        raise CheckFailed(f"the model copied only {copied:.0%} of its reply from the prompt")
-    return Sample(reply.usage.completion_tokens / reply.seconds, {"share_copied": copied})
+    for attempt in range(1, _COPY_ATTEMPTS + 1):
+        words = stage.writer.prose(_PASSAGE_TOKENS).split()
+        # Having seen a passage twice, a model goes on with its third telling far more surely than after once.
+        prompt = "\n\n".join(map(" ".join, (words, words, words[:_CUE_WORDS])))
+        ask = Ask(prompt, _COPY_TOKENS, temperature=0)
+        # The prompt is longer than the reply. Sent once before, it stays out of the time for copying.
+        await stage.subject.reply(replace(ask, max_tokens=1))
+        reply = await stage.subject.reply(ask)
+        if (copied := _share_copied(reply.text, prompt)) >= _LEAST_COPIED:
+            details = {"share_copied": copied, "passages_tried": attempt}
+            return Sample(reply.usage.completion_tokens / reply.seconds, details)
+    raise CheckFailed(f"the model copied none of {_COPY_ATTEMPTS} passages, and {copied:.0%} of the last")
 
 
 async def schema(stage: Stage) -> Sample:
@@ -55,9 +57,13 @@ async def schema(stage: Stage) -> Sample:
 
 
 def _share_copied(text: str, source: str) -> float:
-    said = text.split()[: len(source)]  # matching is quadratic, and the text is the server's to choose
-    matcher = difflib.SequenceMatcher(None, said, source.split(), autojunk=False)
-    return sum(block.size for block in matcher.get_matching_blocks()) / max(1, len(said))
+    said = _word_triples(text)
+    return len(said & _word_triples(source)) / max(1, len(said))
+
+
+def _word_triples(text: str) -> set[tuple[str, str, str]]:
+    words = text.split()
+    return set(zip(words, words[1:], words[2:], strict=False))
 
 
 def _draw_fields(stage: Stage) -> dict[str, list[str]]:
