@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 from hypothesis import settings
 
@@ -14,3 +16,17 @@ def smollm():
     from support.reference import MODEL
 
     return find_model(MODEL, lambda progress: None).path
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The path of a small random-weight GGUF of a real architecture."""
+    from killcord.testing.random_weights import write_random_model
+
+    @functools.cache
+    def path_of(shape):
+        path = tmp_path_factory.mktemp("models") / f"{shape}.gguf"
+        write_random_model(path, shape)
+        return path
+
+    return path_of

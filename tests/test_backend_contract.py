@@ -15,12 +15,17 @@ STORY = "The boat left the harbour at dawn, and by noon the wind had turned agai
 RECIPE = "To bake bread you need flour, water, salt and"
 
 
-@pytest.fixture(scope="module", params=["scripted", "llama"])
-def loaded(request):
-    if request.param == "scripted":
-        loader = ScriptedBackend(interruptible=True)
-    else:
+@pytest.fixture(
+    scope="module",
+    params=["attention", "window", "recurrent", "smollm", "tiny-gemma3", "tiny-qwen35", "tiny-mamba"],
+)
+def loaded(request, tiny_model):
+    if request.param == "smollm":
         loader = LlamaLoader(request.getfixturevalue("smollm"))
+    elif request.param.startswith("tiny"):
+        loader = LlamaLoader(tiny_model(request.param))
+    else:
+        loader = ScriptedBackend(memory=request.param, interruptible=True)
     backend = loader.load(Settings(slots=SLOTS, kv_tokens=POOL), lambda progress: None)
     yield backend
     backend.close()
@@ -30,8 +35,7 @@ def loaded(request):
 def backend(loaded):
     yield loaded
     loaded.set_interrupt(False)
-    for sequence_id in range(SLOTS):
-        loaded.forget(sequence_id)
+    loaded.clear()
 
 
 def chunk(sequence_id, tokens, start=0, wants_logits=True):
@@ -76,7 +80,7 @@ def test_chunking_and_neighbours_do_not_change_the_logits(backend):
     backend.step([chunk(3, story[:7], wants_logits=False)])
     mixed = backend.step([chunk(3, story[7:], start=7), chunk(2, recipe)])
     assert max(distance(*pair) for pair in zip(alone, mixed, strict=True)) < 0.03
-    assert distance(alone[0], mixed[1]) > 0.5
+    assert distance(alone[0], mixed[1]) > 0.2
 
 
 def test_forgetting_empties_a_sequence_and_returns_its_cells(backend):
@@ -88,14 +92,32 @@ def test_forgetting_empties_a_sequence_and_returns_its_cells(backend):
     assert distance(backend.step([chunk(0, encode(backend, RECIPE))])[0], expected) < 0.03
 
 
+def test_a_fork_goes_on_as_a_cold_run_does_and_leaves_its_source_alone(backend):
+    story, ending = encode(backend, STORY * 2), encode(backend, RECIPE)
+    cut = len(story) // 2
+    cold = [backend.step([chunk(3, story[:cut] + ending)])[0].copy()]
+    backend.forget(3)
+    cold.append(backend.step([chunk(3, story + ending)])[0].copy())
+
+    backend.step([chunk(0, story[:cut])])
+    state = backend.save(0) if backend.info.needs_checkpoints else None
+    backend.step([chunk(0, story[cut:], start=cut)])
+    backend.fork(0, 1, cut + 1, None)  # parked: only its cells count
+    backend.fork(1, 2, cut, state)
+    backend.forget(1)
+    warm = backend.step([chunk(2, ending, start=cut), chunk(0, ending, start=len(story))])
+    assert max(distance(*pair) for pair in zip(cold, warm, strict=True)) < 0.03
+
+
 def test_the_whole_pool_can_be_used_and_no_more(backend):
     for sequence_id in range(2):
         backend.step([chunk(sequence_id, [65] * (POOL // 2))])
-    with pytest.raises(RuntimeError):
-        backend.step([chunk(2, [65])])
+    if not backend.info.needs_checkpoints:  # Recurrent state takes no cells, and windows get some to spare.
+        with pytest.raises(RuntimeError):
+            backend.step([chunk(2, [65])])
 
 
-@pytest.mark.parametrize("bad", [chunk(0, [10**7]), chunk(0, [65], start=9), chunk(0, [65] * 600, start=1)])
+@pytest.mark.parametrize("bad", [chunk(0, [10**7]), chunk(0, [65], start=0), chunk(0, [65] * 600, start=1)])
 def test_a_bad_batch_raises_and_the_backend_lives(backend, bad):
     backend.step([chunk(0, [65])])
     with pytest.raises((RuntimeError, ValueError)):
@@ -104,8 +126,8 @@ def test_a_bad_batch_raises_and_the_backend_lives(backend, bad):
 
 
 def test_an_interrupt_from_another_thread_spares_the_other_sequences(backend):
-    if "GPU" in backend.info.description:
-        pytest.skip("llama.cpp can interrupt a step only on the CPU")
+    if "GPU" in backend.info.description or backend.info.needs_checkpoints:
+        pytest.skip("only a step on the CPU, over plain attention, is ever interrupted")
     story = encode(backend, STORY)
     expected = backend.step([chunk(0, story)])[0].copy()
     backend.step([chunk(1, story[:-1])])

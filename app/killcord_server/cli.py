@@ -15,6 +15,7 @@ from killcord import KillcordError, KVType, Settings, open_engine
 from killcord_server import console, server
 from killcord_server.http.listening import listen, url_of
 from killcord_server.limits import Limits
+from killcord_server.load.bench_command import bench
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _STRONGER_MODEL = (
@@ -76,6 +77,15 @@ def serve(
         Path | None,
         _option("chat-template", "A Jinja file, in place of the model's own.", exists=True, dir_okay=False),
     ] = None,
+    checkpoint_step: Annotated[
+        int, _option("checkpoint-step", "Tokens between checkpoints, on models that need them.")
+    ] = Settings.checkpoint_step,
+    checkpoint_bytes: Annotated[
+        int | None,
+        _option(
+            "checkpoint-bytes", "The budget for checkpoints.", show_default="a quarter of the free memory"
+        ),
+    ] = None,
     step_seconds: Annotated[
         float, _option("step-seconds", "The target for one batch.")
     ] = Settings.step_seconds,
@@ -105,10 +115,15 @@ def serve(
         "kv_type": kv_type,
         "flash_attention": {"auto": None, "on": True, "off": False}[flash_attention],
         "chat_template": chat_template and _read_template(chat_template),
+        "checkpoint_step": checkpoint_step,
+        "checkpoint_bytes": checkpoint_bytes,
         "step_seconds": step_seconds,
         "stall_seconds": stall_seconds,
     }
     trio.run(_serve, model or DEFAULT_MODEL, settings, host, port, Limits(send_seconds=send_seconds))
+
+
+cli.command()(bench)
 
 
 def _read_template(path: Path) -> str:

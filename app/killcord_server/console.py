@@ -43,10 +43,11 @@ def progress_display() -> Iterator[Callable[[Progress], None]]:
 
 
 def announce(info: EngineInfo, urls: list[str]) -> None:
+    checkpoints = f", {info.checkpoint_bytes >> 20} MiB for checkpoints" if info.checkpoint_bytes else ""
     print(
         f"{info.model}: {info.description}\n"
         f"{info.slots} slots, a queue of {info.queue}, up to {info.ctx} tokens a request, "
-        f"a pool of {info.kv_tokens} tokens\n"
+        f"a pool of {info.kv_tokens} tokens{checkpoints}\n"
         f"Serving on {' and '.join(urls)} (OpenAI base URL: {urls[0]}/v1)",
         flush=True,
     )

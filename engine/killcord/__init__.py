@@ -13,15 +13,17 @@ from killcord.errors import (
     QueueFull,
     ReplyClosed,
 )
-from killcord.events import Choice, Event, Finished, Logprob, Result, Text, Usage
+from killcord.events import CacheReport, Choice, Event, Finished, Logprob, Result, Text, Usage
 from killcord.opening import open_engine
 from killcord.progress import Progress
 from killcord.replies import Group, Reply
 from killcord.requests import ChatRequest, CompletionRequest, Request
 from killcord.settings import KVType, Settings
-from killcord.status import EngineInfo, LiveRequest, Status, Totals
+from killcord.status import CacheStatus, EngineInfo, LiveRequest, Status, Totals
 
 __all__ = [
+    "CacheReport",
+    "CacheStatus",
     "ChatRequest",
     "Choice",
     "CompletionRequest",

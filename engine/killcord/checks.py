@@ -23,6 +23,12 @@ def not_text(value: object) -> str | None:
     return None
 
 
+def not_offsets(value: object, length: int) -> str | None:
+    if not isinstance(value, list | tuple):
+        return "must be a list of offsets"
+    return next((f"each {complaint}" for at in value if (complaint := not_integer(at, 0, length))), None)
+
+
 def _not_within(value: object, kind: type, noun: str, low: float, high: float) -> str | None:
     # Written so that NaN, which compares false with everything, is refused too.
     if isinstance(value, kind) and not isinstance(value, bool) and low <= value <= high:  # type: ignore[operator]

@@ -1,6 +1,6 @@
 """A loaded model that serves many requests at once."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Concatenate, ParamSpec
 
@@ -39,11 +39,31 @@ class Engine:
 
     def generate(self, request: Request) -> AbstractAsyncContextManager[Reply]:
         """Entering queues the request, or raises why it is refused. Leaving frees its slot."""
-        return Scope(self._generation([request]), Reply)
+        return Scope(Generation(self._runtime, _checked([request])), Reply)
 
     def group(self, requests: Iterable[Request]) -> AbstractAsyncContextManager[Group]:
         """Run any number of requests as one. The first error, or leaving the block, cancels the rest."""
-        return Scope(self._generation(list(requests)), Group)
+        return Scope(Generation(self._runtime, _checked(list(requests))), Group)
+
+    async def count_tokens(self, request: Request) -> int:
+        """The length of the request's prompt, even if it is too long to serve. Takes no slot."""
+        (prompt,) = await self._runtime.texts.prompts(_checked([request]))
+        return len(prompt.tokens)
+
+    async def render(self, request: ChatRequest) -> str:
+        """The prompt as the chat template writes it. In this text, typed markers look like real ones."""
+        return await self._runtime.texts.render(request)
+
+    async def tokenize(self, text: str, *, add_bos: bool = False, markers: bool = True) -> list[int]:
+        """With `markers` false, control markers in the text stay text."""
+        return await self._runtime.texts.tokenize(text, add_bos, markers)
+
+    async def detokenize(self, tokens: Sequence[int]) -> str:
+        return b"".join(await self.pieces(tokens)).decode(errors="replace")
+
+    async def pieces(self, tokens: Sequence[int]) -> list[bytes]:
+        """What each token stands for, markers too. A piece need not be whole characters."""
+        return await self._runtime.texts.pieces(tokens)
 
     @property
     def info(self) -> EngineInfo:
@@ -57,9 +77,11 @@ class Engine:
         """Fail the open requests and unload the model, ahead of the end of `open_engine`'s block."""
         await self._runtime.close()
 
-    def _generation(self, requests: list[Request]) -> Generation:
-        for request in requests:
-            if not isinstance(request, ChatRequest | CompletionRequest):
-                kind = type(request).__name__
-                raise InvalidRequest(f"expected a ChatRequest or a CompletionRequest, not {kind}")
-        return Generation(self._runtime, requests)
+
+def _checked(requests: list[Request]) -> list[Request]:
+    for request in requests:
+        if not isinstance(request, ChatRequest | CompletionRequest):
+            raise InvalidRequest(
+                f"expected a ChatRequest or a CompletionRequest, not {type(request).__name__}"
+            )
+    return requests

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal
 
+CacheMatch = Literal["cold", "whole", "extended", "diverged", "evicted"]
 FinishCause = Literal["end_of_turn", "stop_string", "max_tokens", "context_full", "default_cap", "repetition"]
 
 
@@ -22,6 +23,24 @@ class Logprob:
 class Usage:
     prompt_tokens: int
     completion_tokens: int
+    cached_tokens: int = 0  # of the prompt's, those that were not computed
+
+    @classmethod
+    def of(cls, finishes: Iterable["Finished"]) -> "Usage":
+        """In all. A request's prompt counts once, however many choices it has."""
+        finishes = list(finishes)
+        firsts = [finished.usage for finished in finishes if finished.choice == 0]
+        completion = sum(finished.usage.completion_tokens for finished in finishes)
+        return cls(sum(u.prompt_tokens for u in firsts), completion, sum(u.cached_tokens for u in firsts))
+
+
+@dataclass(frozen=True, slots=True)
+class CacheReport:
+    """Why no more of a prompt was reused: at `token`, in `message`, it left what the cache had."""
+
+    match: CacheMatch
+    token: int
+    message: int | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +60,7 @@ class Finished:
     cause: FinishCause
     tokens: tuple[int, ...]
     usage: Usage
+    cache: CacheReport
     stop_string: str | None = None
 
     @property
@@ -73,9 +93,11 @@ class Result:
 
     @property
     def usage(self) -> Usage:
-        """The prompt counts once, however many choices there are."""
-        usages = [choice.finished.usage for choice in self.choices]
-        return Usage(usages[0].prompt_tokens, sum(usage.completion_tokens for usage in usages))
+        return Usage.of(choice.finished for choice in self.choices)
+
+    @property
+    def cache(self) -> CacheReport:
+        return self.choices[0].finished.cache
 
 
 def merged(events: Iterable[Event]) -> Iterator[Event]:

@@ -7,10 +7,11 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Concatenate, ParamSpec
 
 from killcord.backend.protocol import Backend, Loader
-from killcord.cache.ledger import Ledger
+from killcord.cache.prefixes import Memory, PrefixCache
 from killcord.chat.prompts import Prompter
 from killcord.engine import Engine
 from killcord.generation.runtime import Runtime
+from killcord.generation.texts import Texts
 from killcord.scheduling.cost import StepCost
 from killcord.scheduling.scheduler import Limits, Scheduler
 from killcord.settings import DEFAULT_TOKENS, Settings
@@ -21,6 +22,7 @@ from killcord.worker.loop import Worker
 logger = logging.getLogger("killcord")
 
 Model = str | os.PathLike[str] | Loader
+_MOST_CHECKPOINT_BYTES = 8 * 2**30
 _Options = ParamSpec("_Options")
 
 
@@ -64,6 +66,9 @@ def _start(backend: Backend, settings: Settings) -> Runtime:
     ctx = min(settings.ctx or DEFAULT_TOKENS, model.trained_ctx, model.kv_tokens)
     if settings.ctx and ctx < settings.ctx:
         logger.warning("ctx is %d, not %d: the model was trained on no more.", ctx, settings.ctx)
+    budget = settings.checkpoint_bytes
+    if budget is None:
+        budget = min(model.spare_bytes // 4, _MOST_CHECKPOINT_BYTES)
     info = EngineInfo(
         model=model.name,
         description=model.description,
@@ -73,11 +78,21 @@ def _start(backend: Backend, settings: Settings) -> Runtime:
         kv_tokens=model.kv_tokens,
         default_max_tokens=settings.default_max_tokens,
         vocabulary=backend.tokenizer.size,
+        checkpoint_bytes=budget if model.needs_checkpoints else 0,
     )
-    prompter = Prompter(backend.tokenizer, settings.chat_template or model.chat_template, ctx)
+    texts = Texts(Prompter(backend.tokenizer, settings.chat_template or model.chat_template))
+    memory = Memory(
+        cells=model.kv_tokens,
+        ids=model.sequence_ids,
+        needs_checkpoints=model.needs_checkpoints,
+        window=model.window,
+        checkpoint_step=settings.checkpoint_step,
+        checkpoint_bytes=budget,
+        can_fork=model.can_fork,
+    )
     scheduler = Scheduler(
         Limits(settings.slots, model.max_batch, settings.step_seconds),
-        Ledger(model.kv_tokens, settings.slots),
+        PrefixCache(memory),
         StepCost(model.guessed_token_seconds),
     )
-    return Runtime(info, Worker(backend, scheduler, settings.stall_seconds), prompter, backend.tokenizer)
+    return Runtime(info, Worker(backend, scheduler, settings.stall_seconds), texts, backend.tokenizer)

@@ -33,7 +33,7 @@ class _Reader(Generic[_Item]):
 
     async def wait(self) -> None:
         """Wait, without reading, until no more events will come. Reading then tells how it ended."""
-        await self._generation.over.wait()
+        await self._generation.wait()
 
     def __aiter__(self) -> Self:
         return self

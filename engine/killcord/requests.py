@@ -1,18 +1,21 @@
 """What can be asked of a model. A request that exists is valid, as far as can be told without one."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import copy
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any
+from typing import Any, Self
 
 from killcord.chat.messages import Message, read_messages
-from killcord.checks import not_integer, not_number, not_text
+from killcord.checks import not_integer, not_number, not_offsets, not_text
 from killcord.errors import InvalidRequest
 
 MAX_CHOICES = 128
 MAX_ALTERNATIVES = 20
+MAX_BIASES = 32_768
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+MAX_NAMESPACE_LENGTH = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,8 +36,10 @@ class Request:
     n: int = 1
     logprobs: int | None = None
     ignore_eos: bool = False
+    namespace: str | None = ""
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "stop", () if self.stop is None else _as_tuple(self.stop))
         _refuse(
             max_tokens=self.max_tokens is not None and not_integer(self.max_tokens, 1),
             temperature=not_number(self.temperature, 0, 100),
@@ -44,15 +49,20 @@ class Request:
             repeat_penalty=not_number(self.repeat_penalty, 0.01, 100),
             presence_penalty=not_number(self.presence_penalty, -2, 2),
             frequency_penalty=not_number(self.frequency_penalty, -2, 2),
-            logit_bias=_not_bias(self.logit_bias),
+            logit_bias=self.logit_bias is not None and _not_bias(self.logit_bias),
             seed=self.seed is not None and not_integer(self.seed),
             stop=_not_stops(self.stop),
+            namespace=self.namespace is not None and _not_namespace(self.namespace),
             n=not_integer(self.n, 1, MAX_CHOICES),
             logprobs=self.logprobs is not None and not_integer(self.logprobs, 0, MAX_ALTERNATIVES),
         )
-        # Copied, since the worker thread reads them later.
-        object.__setattr__(self, "logit_bias", dict(self.logit_bias))
-        object.__setattr__(self, "stop", _as_tuple(self.stop))
+        # Copied, since the worker thread reads it later.
+        object.__setattr__(self, "logit_bias", dict(self.logit_bias or {}))
+
+    @property
+    def size(self) -> int:
+        """Roughly the characters of its prompt."""
+        return 0
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
@@ -70,22 +80,40 @@ class ChatRequest(Request):
         super().__post_init__()
         object.__setattr__(self, "conversation", read_messages(self.messages))
 
+    @property
+    def size(self) -> int:
+        return sum(message.size for message in self.conversation)
+
 
 @dataclass(frozen=True)
 class CompletionRequest(Request):
     """The continuation of raw text, in which control markers count, or of token ids."""
 
     prompt: str | Sequence[int]
+    checkpoints: Sequence[int] = field(default=(), kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._check_prompt()
+
+    @property
+    def size(self) -> int:
+        return len(self.prompt)
+
+    def with_prompt(self, prompt: str | Sequence[int]) -> Self:
+        """The same options, which are neither checked nor copied again, for another prompt."""
+        request = copy.copy(self)
+        object.__setattr__(request, "prompt", prompt)
+        request._check_prompt()
+        return request
+
+    def _check_prompt(self) -> None:
         if isinstance(self.prompt, str):
             _refuse(prompt=not_text(self.prompt))
-            return
-        tokens = _as_tuple(self.prompt)
-        if isinstance(self.prompt, bytes) or not all(issubclass(k, Integral) for k in set(map(type, tokens))):
-            _refuse(prompt="must be a string or a list of token ids")
-        object.__setattr__(self, "prompt", tokens)
+        else:
+            _refuse(prompt=_not_token_ids(self.prompt))
+            object.__setattr__(self, "prompt", tuple(self.prompt))
+        _refuse(checkpoints=not_offsets(self.checkpoints, len(self.prompt)))
 
 
 def _refuse(**complaints: str | bool | None) -> None:
@@ -98,9 +126,27 @@ def _as_tuple(value: object) -> tuple[object, ...]:
     return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
 
 
+def _not_token_ids(value: object) -> str | None:
+    is_list = isinstance(value, Collection) and not isinstance(value, bytes | Mapping)
+    if is_list and all(issubclass(kind, Integral) for kind in set(map(type, _as_tuple(value)))):
+        return None
+    return "must be a string or a list of token ids"
+
+
+def _not_namespace(value: object) -> str | None:
+    too_long = (
+        f"is longer than {MAX_NAMESPACE_LENGTH} characters"
+        if len(str(value)) > MAX_NAMESPACE_LENGTH
+        else None
+    )
+    return not_text(value) or too_long
+
+
 def _not_bias(biases: object) -> str | None:
     if not isinstance(biases, Mapping):
         return "must map token ids to numbers"
+    if len(biases) > MAX_BIASES:
+        return f"has {len(biases)} entries; the limit is {MAX_BIASES}"
     for token, bias in biases.items():
         if complaint := not_integer(token, 0):
             return f"keys are token ids: each {complaint}"

@@ -10,7 +10,7 @@ from killcord.progress import Progress
 
 KVType = Literal["f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"]
 
-MAX_SLOTS = 256  # llama.cpp has no more sequence ids
+MAX_SEQUENCES = 256  # llama.cpp has no more ids, and the cache needs one to spare
 MAX_TOKENS = 2**24
 DEFAULT_TOKENS = 32_768  # the most that `ctx` and `kv_tokens` choose for themselves
 
@@ -29,13 +29,15 @@ class Settings:
     kv_type: KVType = "f16"
     flash_attention: bool | None = None
     chat_template: str | None = None
+    checkpoint_step: int = 256
+    checkpoint_bytes: int | None = None
     step_seconds: float = 0.1
     stall_seconds: float = 30.0
     on_progress: Callable[[Progress], None] | None = None
 
     def __post_init__(self) -> None:
         complaints = {
-            "slots": not_integer(self.slots, 1, MAX_SLOTS),
+            "slots": not_integer(self.slots, 1, MAX_SEQUENCES - 1),
             "queue": not_integer(self.queue, 0),
             "ctx": self.ctx is not None and not_integer(self.ctx, 2, MAX_TOKENS),
             "kv_tokens": self.kv_tokens is not None and not_integer(self.kv_tokens, 2, MAX_TOKENS),
@@ -44,7 +46,9 @@ class Settings:
             "gpu_layers": self.gpu_layers is not None and not_integer(self.gpu_layers, -1, 2**30),
             "kv_type": self.kv_type not in get_args(KVType) and f"must be one of {get_args(KVType)}",
             "chat_template": self.chat_template is not None and not_text(self.chat_template),
-            "step_seconds": not_number(self.step_seconds, 0.001),
+            "checkpoint_step": not_integer(self.checkpoint_step, 1),
+            "checkpoint_bytes": self.checkpoint_bytes is not None and not_integer(self.checkpoint_bytes, 0),
+            "step_seconds": not_number(self.step_seconds, 0.001, 3600),
             "stall_seconds": not_number(self.stall_seconds, 0.001),
         }
         for name, complaint in complaints.items():

@@ -19,6 +19,7 @@ class EngineInfo:
     kv_tokens: int
     default_max_tokens: int
     vocabulary: int
+    checkpoint_bytes: int  # 0 for a model that needs no checkpoints
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +46,23 @@ class Totals:
     steps: int
     prompt_tokens: int
     generated_tokens: int
+    cached_tokens: int
+    pauses: int
+    checkpoints_made: int
+    checkpoints_evicted: int
+    checkpoints_restored: int
+    full_recomputations: int
+
+
+@dataclass(frozen=True, slots=True)
+class CacheStatus:
+    """Of the pool, running sequences hold `running_tokens`, and finished ones `cached_tokens` more."""
+
+    running_tokens: int
+    cached_tokens: int
+    entries: int
+    checkpoints: int
+    checkpoint_bytes: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +70,7 @@ class Status:
     """`problem` says why the engine cannot serve, and is None while it can."""
 
     requests: tuple[LiveRequest, ...]
-    kv_used: int
+    cache: CacheStatus
     totals: Totals
     problem: str | None
 

@@ -135,7 +135,9 @@ async def test_closing_the_engine_fails_its_open_replies_and_refuses_new_ones():
     backend = ScriptedBackend(step_seconds=0.005)
     async with killcord.open_engine(backend) as engine:
         async with engine.chat(HI) as reply:
-            await engine.aclose()
+            async with trio.open_nursery() as closers:
+                closers.start_soon(engine.aclose)
+                closers.start_soon(engine.aclose)
             with pytest.raises(killcord.EngineUnavailable, match="closed"):
                 await reply.collect()
         assert backend.closed

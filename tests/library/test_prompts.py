@@ -83,7 +83,7 @@ def test_real_templates_render_and_keep_typed_markers_as_text(path):
     texts = sorted(set(re.findall(r"<[|｜][^<>\s'\"]+>|<\w+_of_turn>|<\w+\|>|\[/?[A-Z_]{4,}\]", source)))  # noqa: RUF001
     tokenizer = ScriptedTokenizer(adds_bos=False)
     tokenizer.markers = [*tokenizer.markers, *(Marker(text, 300 + i) for i, text in enumerate(texts))]
-    prompter = Prompter(tokenizer, source, ctx=10**6)
+    prompter = Prompter(tokenizer, source)
 
     def prompt(text):
         messages = [*user(text), {"role": "assistant", "content": "Yes?"}, *user(text)]
@@ -139,3 +139,25 @@ def test_a_bad_message_is_refused_with_its_place(messages, field):
     with pytest.raises(killcord.InvalidRequest) as refusal:
         killcord.ChatRequest(messages)
     assert refusal.value.field == field
+
+
+ONLY_LEADING = "{% if messages[0].role == 'system' %}S:{{ messages[0].content }}|{% endif %}"
+TURNS = "{% for m in messages if m.role != 'system' %}{{ m.role[0] }}:{{ m.content }}|{% endfor %}"
+EVERY = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}|{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("template", "roles", "expected"),
+    [
+        (ONLY_LEADING + TURNS, "ssu", "S:0+1|u:2|"),
+        (ONLY_LEADING + TURNS, "usaus", "u:0+1|a:2|u:3+4|"),
+        (ONLY_LEADING + TURNS, "uassu", "u:0|a:1|u:2+3+4|"),
+        (ONLY_LEADING + TURNS, "uas", "u:0|a:1|u:2|"),
+        (TURNS, "su", "u:0+1|"),
+        (EVERY, "suasu", "s:0|u:1|a:2|s:3|u:4|"),
+    ],
+)
+async def test_system_text_stays_in_place_whatever_the_template_allows(template, roles, expected):
+    names = {"s": "system", "u": "user", "a": "assistant"}
+    messages = [{"role": names[role], "content": str(index)} for index, role in enumerate(roles)]
+    assert bytes(await prompt_of(messages, chat_template=template)).decode() == expected.replace("+", "\n\n")

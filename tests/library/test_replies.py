@@ -97,6 +97,20 @@ async def test_h9_a_failed_step_fails_its_own_requests_and_no_others():
         await assert_free(engine, backend)
 
 
+async def test_a_failed_step_on_a_recurrent_model_empties_the_cache():
+    def fail_once(step):
+        backend.before_step = None
+        raise RuntimeError("kernel fault")
+
+    async with killcord.open_engine(backend := ScriptedBackend(memory="recurrent")) as engine:
+        first = await collect(engine.chat(HI, max_tokens=2))
+        backend.before_step = fail_once
+        with pytest.raises(killcord.GenerationFailed):
+            await collect(engine.complete("unrelated"))
+        again = await collect(engine.chat(HI, max_tokens=2))
+        assert (again.text, again.usage.cached_tokens) == (first.text, 0)
+
+
 async def test_logits_that_are_not_numbers_fail_only_their_request():
     class Broken(ScriptedBackend):
         def step(self, chunks):
@@ -111,16 +125,29 @@ async def test_logits_that_are_not_numbers_fail_only_their_request():
             assert len((await neighbour.collect()).text) == 100
 
 
+async def test_a_failed_fork_fails_its_request_and_the_next_is_served_from_an_empty_cache():
+    class Broken(ScriptedBackend):
+        def fork(self, *arguments):
+            raise OSError("copy failed")
+
+    async with killcord.open_engine(Broken()) as engine:
+        first = await collect(engine.chat(HI, max_tokens=5))
+        with pytest.raises(killcord.GenerationFailed, match="copy failed"):
+            await collect(engine.chat(HI, max_tokens=5))
+        assert (await collect(engine.chat(HI, max_tokens=5))).text == first.text
+
+
 async def test_a_backend_that_cannot_free_memory_ends_the_engine_loudly():
     class Broken(ScriptedBackend):
         def forget(self, sequence_id):
             raise OSError("device lost")
 
-    async with killcord.open_engine(Broken(step_seconds=0.001)) as engine, engine.chat(HI) as bystander:
-        await collect(engine.chat(HI, max_tokens=1))
+    async with killcord.open_engine(Broken()) as engine:
+        for _ in range(2):
+            await collect(engine.chat(HI, max_tokens=1))  # the second makes the first redundant
+        await until(lambda: not engine.status().healthy)
         with pytest.raises(killcord.EngineUnavailable, match="device lost"):
-            await bystander.collect()
-        assert not engine.status().healthy
+            await collect(engine.chat(HI))
 
 
 async def test_status_shows_each_live_request():
@@ -134,4 +161,4 @@ async def test_status_shows_each_live_request():
             (reply.id, 0, "decode", 4, 3),
             (reply.id, 1, "waiting", 4, 0),
         ]
-        assert (status.running, status.waiting, status.kv_used) == (1, 1, 6)
+        assert (status.running, status.waiting, status.cache.running_tokens) == (1, 1, 6)

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from killcord.cache.ledger import Ledger
+from killcord.cache.prefixes import Memory, PrefixCache
+from killcord.chat.layout import Prompt
 from killcord.scheduling.cost import StepCost
 from killcord.scheduling.scheduler import MOST_PASSES, SMALLEST_CHUNK, Limits, Scheduler
 from killcord.scheduling.sequence import Sequence
@@ -14,7 +15,8 @@ from killcord.scheduling.sequence import Sequence
 class Simulation:
     def __init__(self, slots=16, cells=100_000, token_seconds=0.0002, guess=None):
         self.limits = Limits(slots, max_batch=512, step_seconds=0.1)
-        self.scheduler = Scheduler(self.limits, Ledger(cells, slots), StepCost(guess or token_seconds))
+        cache = PrefixCache(Memory(cells, 256, False, window=0, checkpoint_step=1, checkpoint_bytes=0))
+        self.scheduler = Scheduler(self.limits, cache, StepCost(guess or token_seconds))
         self.token_seconds = token_seconds
         self.now = 0.0
         self.durations = []
@@ -22,7 +24,7 @@ class Simulation:
 
     def submit(self, prompt, new=1):
         self.submitted += 1
-        sequence = Sequence(np.full(prompt, self.submitted, np.int32), new)
+        sequence = Sequence(Prompt.raw(np.full(prompt, self.submitted, np.int32)), new)
         self.scheduler.submit(sequence)
         return sequence
 
@@ -40,7 +42,7 @@ class Simulation:
         self.durations.append(self.token_seconds * (20 + len(depths) + sum(depths) / 2000))
         self.now += self.durations[-1]
         scheduler.commit(plan, self.durations[-1])
-        assert scheduler.ledger.used <= scheduler.ledger.cells
+        assert scheduler.cache.ledger.used <= scheduler.cache.ledger.cells
         for sequence, chunk in plan.work:
             if chunk.wants_logits:
                 sequence.append(0)
@@ -91,10 +93,11 @@ def test_a_short_prompt_passes_more_long_ones_than_there_are_slots():
 
 
 @pytest.mark.parametrize(("slots", "cells"), [(16, 100_000), (1, 100_000), (16, 3100)])
-def test_a_long_prompt_is_not_starved_by_a_flood_of_short_ones(slots, cells):
+@pytest.mark.parametrize("short", [100, 600])
+def test_a_long_prompt_is_not_starved_by_a_flood_of_short_ones(slots, cells, short):
     def flood():
         while len(simulation.scheduler.waiting) < 20:
-            simulation.submit(100, 3)
+            simulation.submit(short, 3)
 
     simulation = Simulation(slots, cells)
     flood()
@@ -103,12 +106,13 @@ def test_a_long_prompt_is_not_starved_by_a_flood_of_short_ones(slots, cells):
     assert steps < 20 * 3 + 3 * (MOST_PASSES + 1) * 3000 / SMALLEST_CHUNK
 
 
-def test_a_request_that_waits_for_an_elders_cells_does_not_hold_up_small_ones():
+@pytest.mark.parametrize("stream_is_older", [True, False])
+def test_a_request_that_waits_for_cells_does_not_hold_up_small_ones(stream_is_older):
     simulation = Simulation(cells=4000)
-    simulation.submit(2000, 1900)
-    while simulation.scheduler.waiting:
-        simulation.step()
-    simulation.submit(3000)
+    order = [(2000, 1900), (3000, 1)]
+    for request in order if stream_is_older else reversed(order):
+        simulation.submit(*request)
+    simulation.step()
     assert max(simulation.finish(simulation.submit(20)) for _ in range(20)) < 30
 
 
@@ -132,4 +136,4 @@ def test_whatever_arrives_and_leaves_all_the_rest_finishes(slots, arrivals):
     for sequence in staying:
         simulation.finish(sequence)
     assert simulation.scheduler.running == simulation.scheduler.waiting == []
-    assert simulation.scheduler.ledger.used == 0
+    assert simulation.scheduler.cache.status().running_tokens == 0

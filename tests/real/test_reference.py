@@ -21,7 +21,7 @@ END_OF_TURN = 2
 @pytest.fixture(scope="module")
 def prompter(smollm):
     backend = LlamaLoader(smollm).load(killcord.Settings(kv_tokens=512), lambda progress: None)
-    yield Prompter(backend.tokenizer, backend.info.chat_template, ctx=10**6)
+    yield Prompter(backend.tokenizer, backend.info.chat_template)
     backend.close()
 
 

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 
+import killcord
 from killcord.testing import ScriptedBackend
 from killcord_server.limits import Limits
 from support.engines import HI, Gate, user
@@ -34,6 +35,14 @@ async def test_a_chat_is_the_same_streamed_and_not():
         )
         first = reply.choices[1].logprobs.content[0]
         assert (first.token, bytes(first.bytes), len(first.top_logprobs)) == ("Hé", "Hé".encode(), 2)
+
+
+async def test_every_choice_is_opened_before_any_speaks():
+    async with serving(ScriptedBackend("ab"), slots=1) as server:
+        chunks = events_of((await server.chat(stream=True, n=3)).text)
+    assert [(c["choices"][0]["index"], c["choices"][0]["delta"]["role"]) for c in chunks[:3]] == [
+        (index, "assistant") for index in range(3)
+    ]
 
 
 @pytest.mark.parametrize("include_usage", [True, False])
@@ -146,3 +155,25 @@ async def test_each_request_has_one_log_line_without_its_text(caplog):
     assert int(fields["queue_ms"]) <= int(fields["first_token_ms"]) <= int(fields["total_ms"])
     assert refused == "id=- outcome=refused cause=invalid_request status=400"
     assert "secret" not in caplog.text
+
+
+async def test_text_endpoints_answer_while_every_slot_is_taken():
+    async def post(path, **body):
+        return (await server.http.post(path, json=body)).json()
+
+    async with serving(ScriptedBackend(adds_bos=True, step_seconds=0.01), slots=1, queue=0) as server:
+        async with server.engine.chat(HI):
+            prompt = (await post("/apply-template", messages=user("é")))["prompt"]
+            assert prompt == "<|im_start|>user\né<|im_end|>\n<|im_start|>assistant\n"
+            tokens = (await post("/tokenize", content=prompt, add_special=True))["tokens"]
+            assert len(tokens) == await server.engine.count_tokens(killcord.ChatRequest(user("é")))
+            assert await post("/detokenize", tokens=tokens) == {"content": "<s>" + prompt}
+            assert await post("/tokenize", content="<s>", parse_special=False) == {"tokens": list(b"<s>")}
+            pieces = (await post("/tokenize", content="aé", with_pieces=True))["tokens"]
+            assert pieces == [
+                {"id": 97, "piece": "a"},
+                {"id": 195, "piece": [195]},
+                {"id": 169, "piece": [169]},
+            ]
+            assert len((await post("/tokenize", content="long " * 100_000))["tokens"]) == 500_000
+            assert (await post("/detokenize", tokens=[10**6]))["error"]["param"] == "tokens"

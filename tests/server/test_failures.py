@@ -9,6 +9,7 @@ import openai
 import pytest
 import trio
 
+import killcord
 from killcord.testing import ScriptedBackend
 from support.engines import HI, Gate, assert_free, until
 from support.serving import CHAT, COMPLETIONS, ENDPOINTS, serving
@@ -137,9 +138,18 @@ async def test_h10_a_hung_backend_turns_health_bad_until_it_returns():
             error_of(await server.chat(stream=True), 503)
             status = await server.status()
             assert (status["running"], status["healthy"]) == (1, False)
+            with pytest.raises(killcord.EngineUnavailable, match="stuck"):
+                await reply.collect()
             gate.open()
-            await reply.collect()
-        assert (await server.http.get("/health")).status_code == 200
+        await until(lambda: server.engine.status().healthy)
+        assert (await server.chat(max_tokens=1)).status_code == 200
+
+
+async def test_h10_a_client_is_not_kept_waiting_for_a_hung_backend():
+    gate = Gate()
+    async with serving(ScriptedBackend(before_step=gate), stall_seconds=0.1) as server:
+        assert "stuck" in error_of(await server.chat(), 503)["message"]
+        gate.open()
 
 
 async def test_h10_a_slow_prefill_leaves_health_good():

@@ -3,5 +3,9 @@
 from datetime import datetime
 
 
+def prompt_of(prompter, request):
+    return prompter.prompt(request, 10**6, datetime(2027, 1, 1), lambda: None)
+
+
 def prompt_ids(prompter, request):
-    return prompter.prompt(request, datetime(2027, 1, 1), lambda: None).tolist()
+    return prompt_of(prompter, request).tokens.tolist()

@@ -52,13 +52,14 @@ class _Encoder(openai.CompletionEncoder):
 
     def __init__(self, body: _Body, stamp: Stamp) -> None:
         super().__init__(body, body.logprobs, stamp)
-        self._opened: set[int] = set()
+        self._unopened = range(body.n)
 
-    def _opening(self, index: int) -> list[JSON]:
-        if index in self._opened:
-            return []
-        self._opened.add(index)
-        return [self._choice(index, {"delta": {"role": "assistant", "content": ""}}, None)]
+    def _openings(self) -> list[JSON]:
+        """All at once and in order, since the SDK's accumulator cannot take choice 1 before choice 0."""
+        indices, self._unopened = self._unopened, range(0)
+        return [
+            self._choice(index, {"delta": {"role": "assistant", "content": ""}}, None) for index in indices
+        ]
 
     def _delta(self, text: str | None) -> JSON:
         return {"delta": {} if text is None else {"content": text}}

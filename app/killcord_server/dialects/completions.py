@@ -30,14 +30,14 @@ def read(data: bytes) -> Call:
     if body.prompt == []:
         raise InvalidRequest("prompt is an empty list", "prompt")
     is_one = isinstance(body.prompt, str) or isinstance(body.prompt[0], int)
-    prompts = [body.prompt] if is_one else list(body.prompt)
+    prompts: list[Any] = [body.prompt] if is_one else list(body.prompt)
     if len(prompts) > 1 and len(prompts) * max(body.n, 1) > MAX_CHOICES:
         raise InvalidRequest(
             f"{len(prompts)} prompts with n={body.n} are over {MAX_CHOICES} choices", "prompt"
         )
     with body.options() as options:
-        requests = [CompletionRequest(prompt, **options) for prompt in prompts]
-    return Call(requests, body.stream, partial(_Encoder, body))
+        first = CompletionRequest(prompts[0], **options)
+    return Call([first, *map(first.with_prompt, prompts[1:])], body.stream, partial(_Encoder, body))
 
 
 class _Encoder(openai.CompletionEncoder):

@@ -19,7 +19,12 @@ UNSUPPORTED: Unsupported = {
     "guided_json": [],
     "guided_regex": [],
     "guided_choice": [],
+    "guided_grammar": [],
     "structured_outputs": [],
+    "bad_words": [[]],
+    "allowed_token_ids": [],
+    "include_stop_str_in_output": [False],
+    "n_probs": [0],
     "typical_p": [1],
     "mirostat": [0],
     "dynatemp_range": [0],
@@ -58,10 +63,13 @@ class Body(msgspec.Struct, kw_only=True):
     stop: str | list[str] | None = None
     n: int = 1
     ignore_eos: bool = False
+    cache_salt: str | None = None
+    cache_prompt: bool = True
 
     # The library's options, each with the fields that can set it, the one that wins first.
     spellings: ClassVar[dict[str, tuple[str, ...]]] = {
         "max_tokens": ("max_completion_tokens", "max_tokens", "n_predict"),
+        "namespace": ("cache_salt",),
         "repeat_penalty": ("repeat_penalty", "repetition_penalty"),
         **{name: (name,) for name in ("temperature", "top_k", "top_p", "min_p", "seed", "logit_bias")},
         **{name: (name,) for name in ("presence_penalty", "frequency_penalty", "stop", "n", "ignore_eos")},
@@ -81,6 +89,8 @@ class Body(msgspec.Struct, kw_only=True):
         for option, nothing in (("max_tokens", None), ("seed", None), ("top_k", 0)):
             if options.get(option) == -1:
                 options[option] = nothing
+        if not self.cache_prompt:
+            options["namespace"] = None
         try:
             yield options
         except InvalidRequest as error:
@@ -102,23 +112,22 @@ class CompletionEncoder:
         self._with_logprobs = with_logprobs
         self._with_usage = body.stream_options.include_usage
         self._head = {"id": self.id_prefix + stamp.id, "created": stamp.created, "model": stamp.model}
-        self._usages: list[Usage] = []
+        self._finishes: list[Finished] = []
 
     def events(self, events: Sequence[tuple[int, Event]]) -> bytes:
-        choices: list[JSON] = []
+        choices = self._openings()
         for request, event in events:
             index = request * self._n + event.choice
-            choices += self._opening(index)
             if isinstance(event, Text):
                 choices.append(self._choice(index, self._delta(event.text), event.logprobs or None))
             else:
-                self._count(event)
+                self._finishes.append(event)
                 choices.append(self._choice(index, self._delta(None), None, event))
         return b"".join(self._chunk([choice]) for choice in choices)
 
     def keep_alive(self) -> bytes:
         """An empty delta: unlike a comment, it reaches the idle timers of SDKs and agents."""
-        choices = self._opening(0) or [self._choice(0, self._delta(None), None)]
+        choices = self._openings() or [self._choice(0, self._delta(None), None)]
         return self._chunk(choices)
 
     def end(self) -> bytes:
@@ -130,12 +139,12 @@ class CompletionEncoder:
     def whole(self, results: Sequence[Result]) -> JSON:
         choices = []
         for index, choice in enumerate(choice for result in results for choice in result.choices):
-            self._count(choice.finished)
+            self._finishes.append(choice.finished)
             logprobs = choice.logprobs if self._with_logprobs else None
             choices.append(self._choice(index, self._whole(choice.text), logprobs, choice.finished))
         return self._head | {"object": self.whole_object, "choices": choices, "usage": self._usage()}
 
-    def _opening(self, index: int) -> list[JSON]:
+    def _openings(self) -> list[JSON]:
         return []
 
     def _delta(self, text: str | None) -> JSON:
@@ -161,15 +170,14 @@ class CompletionEncoder:
         chunk = self._head | {"object": self.chunk_object, "choices": choices}
         return sse(chunk | {"usage": usage} if self._with_usage else chunk)
 
-    def _count(self, finished: Finished) -> None:
-        """A prompt counts once, however many choices it has."""
-        usage = finished.usage
-        self._usages.append(usage if finished.choice == 0 else Usage(0, usage.completion_tokens))
-
     def _usage(self) -> JSON:
-        prompt = sum(usage.prompt_tokens for usage in self._usages)
-        completion = sum(usage.completion_tokens for usage in self._usages)
-        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        usage = Usage.of(self._finishes)
+        return {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        }
 
 
 def spelled(logprob: Logprob) -> tuple[str, float]:

@@ -11,8 +11,8 @@ from quart import Response, request
 from quart_trio import QuartTrio
 from werkzeug.exceptions import MethodNotAllowed, RequestEntityTooLarge
 
-from killcord import Engine, EngineUnavailable
-from killcord_server.dialects import chat_completions, completions, openai
+from killcord import ChatRequest, Engine, EngineUnavailable
+from killcord_server.dialects import chat_completions, completions, openai, tokens
 from killcord_server.dialects.base import Call, Stamp
 from killcord_server.http.exchange import Exchange, request_resources
 from killcord_server.http.failures import failure_of
@@ -36,6 +36,9 @@ def build_app(engine: Engine, limits: Limits) -> QuartTrio:
         "/v1/completions": completions.read,
     }.items():
         app.add_url_rule(path, path, partial(routes.generate, read), methods=["POST"])
+    app.add_url_rule("/tokenize", view_func=routes.tokenize, methods=["POST"])
+    app.add_url_rule("/detokenize", view_func=routes.detokenize, methods=["POST"])
+    app.add_url_rule("/apply-template", view_func=routes.apply_template, methods=["POST"])
     app.add_url_rule("/v1/models", view_func=routes.models)
     app.add_url_rule("/v1/models/<path:name>", view_func=routes.model)
     app.add_url_rule("/health", view_func=routes.health)
@@ -65,6 +68,23 @@ class _Routes:
         if call.streamed:
             return await stream(group, encoder, self._limits.keep_alive_seconds)
         return _json(encoder.whole(await group.collect()))
+
+    async def tokenize(self) -> Response:
+        body = tokens.read_tokenize(await self._body())
+        ids = await self._engine.tokenize(body.content, add_bos=body.add_special, markers=body.parse_special)
+        if body.with_pieces:
+            return _json({"tokens": list(map(tokens.with_piece, ids, await self._engine.pieces(ids)))})
+        return _json({"tokens": ids})
+
+    async def detokenize(self) -> Response:
+        return _json(
+            {"content": await self._engine.detokenize(tokens.read_detokenize(await self._body()).tokens)}
+        )
+
+    async def apply_template(self) -> Response:
+        (chat,) = chat_completions.read(await self._body()).requests
+        assert isinstance(chat, ChatRequest)
+        return _json({"prompt": await self._engine.render(chat)})
 
     async def models(self) -> Response:
         return _json({"object": "list", "data": [self._model]})

@@ -50,6 +50,11 @@ class BackendInfo:
     trained_ctx: int
     kv_tokens: int
     max_batch: int
+    sequence_ids: int
+    can_fork: bool
+    needs_checkpoints: bool  # it has state that cannot be rolled back: recurrent, or a sliding window
+    window: int  # the tokens that its window layers see, or 0
+    spare_bytes: int  # of the machine's memory, with the model loaded
     chat_template: str | None
     guessed_token_seconds: float  # what a prompt token costs, until steps have been timed
 
@@ -65,7 +70,7 @@ class Chunk(NamedTuple):
 
 
 class StepInterrupted(Exception):
-    """The step was given up. What its sequences hold past their `start` is undefined."""
+    """The step was given up. Its sequences are as before it, unless the model needs checkpoints."""
 
 
 class Backend(Protocol):
@@ -84,8 +89,21 @@ class Backend(Protocol):
         overwrite the rows, and they last until the next step.
         """
 
+    def fork(self, source: int, target: int, length: int, state: bytes | None) -> None:
+        """Let the empty `target` share the first `length` cells of `source`.
+
+        On a model that needs checkpoints, `state` is what `save` gave at that length. Without it the
+        target only keeps the cells for later forks, and cannot be stepped.
+        """
+
+    def save(self, sequence_id: int) -> bytes:
+        """What cannot be rolled back of a sequence. Only for a model that needs checkpoints."""
+
     def forget(self, sequence_id: int) -> None:
         """Empty a sequence, whatever state it is in."""
+
+    def clear(self) -> None:
+        """Empty every sequence, and whatever a failed step has left elsewhere."""
 
     def set_interrupt(self, interrupt: bool) -> None:
         """While set, a step may end early with `StepInterrupted`."""

@@ -8,16 +8,17 @@ from killcord.chat.stops import CycleWatch, StopStrings
 from killcord.events import Event, FinishCause, Finished, Logprob, Text, Usage
 from killcord.requests import Request
 from killcord.sampling.sampler import Sample
+from killcord.scheduling.sequence import Sequence
 
 
 class Assembler:
-    def __init__(self, request: Request, choice: int, tokenizer: Tokenizer, prompt_tokens: int) -> None:
+    def __init__(self, request: Request, choice: int, tokenizer: Tokenizer, sequence: Sequence) -> None:
         self.events: list[Event] = []
         self.tokens: list[int] = []
         self.finished: Finished | None = None
         self._choice = choice
         self._tokenizer = tokenizer
-        self._prompt_tokens = prompt_tokens
+        self._sequence = sequence
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._stops = StopStrings(request.stop_strings)
         self._cycles = CycleWatch() if request.max_tokens is None else None
@@ -59,6 +60,10 @@ class Assembler:
             self.events.append(Text(self._choice, text, tuple(logprobs)))
 
     def _finish(self, cause: FinishCause) -> None:
-        usage = Usage(self._prompt_tokens, len(self.tokens))
-        self.finished = Finished(self._choice, cause, tuple(self.tokens), usage, self._stops.matched)
+        sequence = self._sequence
+        assert sequence.report
+        usage = Usage(sequence.prompt_length, len(self.tokens), sequence.cached)
+        self.finished = Finished(
+            self._choice, cause, tuple(self.tokens), usage, sequence.report, self._stops.matched
+        )
         self.events.append(self.finished)

@@ -18,6 +18,10 @@ def _any_of(texts: Iterable[str]) -> str:
     return "|".join(map(re.escape, sorted(set(texts), key=len, reverse=True))) or "(?!)"
 
 
+def unescape(text: str) -> str:
+    return text.replace(_SENTINEL, "")
+
+
 class Markers:
     def __init__(self, markers: Iterable[Marker], template: str) -> None:
         # Vocabularies also hold added tokens that are plain text, such as runs of spaces and HTML
@@ -66,7 +70,7 @@ class Markers:
                     break
 
     def _plain(self, text: str, strip_start: bool) -> Iterator[str]:
-        text = (text.lstrip(_WHITESPACE) if strip_start else text).replace(_SENTINEL, "")
+        text = unescape(text.lstrip(_WHITESPACE) if strip_start else text)
         # llama.cpp recognises visible markers even in plain text, unless they are cut in two.
         start = 0
         for typed in self._visible.finditer(text):

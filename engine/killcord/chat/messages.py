@@ -3,14 +3,16 @@
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, Literal, get_args
 
-from killcord.checks import not_text
+from killcord.checks import not_offsets, not_text
 from killcord.errors import InvalidRequest
 
 Role = Literal["system", "user", "assistant", "tool"]
 
 MAX_MESSAGES = 10_000
+_TEMPLATE_SIZE = 30  # about what a template adds to each
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +21,11 @@ class Message:
     content: str
     name: str | None = None
     tool_call_id: str | None = None
+    checkpoints: tuple[int, ...] = ()  # offsets into `content` at which later prompts may differ
+
+    @property
+    def size(self) -> int:
+        return len(self.content) + len(self.name or "") + len(self.tool_call_id or "") + _TEMPLATE_SIZE
 
 
 def read_messages(messages: Sequence[Message | Mapping[str, Any]]) -> tuple[Message, ...]:
@@ -37,6 +44,8 @@ def _read(given: Message | Mapping[str, Any], place: str) -> Message:
         value = getattr(message, name)
         if (value is not None or name == "content") and (complaint := not_text(value)):
             raise _refusal(f"{place}.{name}", complaint)
+    if complaint := not_offsets(message.checkpoints, len(message.content)):
+        raise _refusal(f"{place}.checkpoints", complaint)
     return message
 
 
@@ -48,11 +57,17 @@ def _from_mapping(given: Mapping[str, Any], place: str) -> Message:
             raise _refusal(f"{place}.{name}", "is not supported")
     role: Any = "system" if given.get("role") == "developer" else given.get("role")
     content: Any = given.get("content")
+    hints: list[int] = []
     if content is None and role == "assistant":
         content = ""
     elif isinstance(content, list):
-        content = "\n".join(_text_of(part, f"{place}.content[{index}]") for index, part in enumerate(content))
-    return Message(role, content, given.get("name"), given.get("tool_call_id"))
+        texts = [_text_of(part, f"{place}.content[{index}]") for index, part in enumerate(content)]
+        ends = accumulate(len(text) + 1 for text in texts)
+        hints = [end - 1 for end, part in zip(ends, content, strict=True) if part.get("cache_control")]
+        content = "\n".join(texts)
+    if given.get("cache_control") and isinstance(content, str):
+        hints.append(len(content))
+    return Message(role, content, given.get("name"), given.get("tool_call_id"), tuple(hints))
 
 
 def _text_of(part: object, place: str) -> str:

@@ -7,7 +7,7 @@ work at once. That takes no task and no cancel scope, which makes it safe to lea
 import logging
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 import trio
 
@@ -24,13 +24,14 @@ from killcord.worker.job import Job, Update
 
 logger = logging.getLogger("killcord.generation")
 
+_WATCH_SECONDS = 1.0
 _LAG = 32  # a reader this many events behind gets them merged; others get one for each token
 
 
 class Generation:
     def __init__(self, runtime: Runtime, requests: Sequence[Request]) -> None:
         self.runs = [Run(index, request) for index, request in enumerate(requests)]
-        self.over = trio.Event()  # no more events will come
+        self._over = trio.Event()  # no more events will come
         self._runtime = runtime
         # At most a set of slots' worth is with the worker, so a large group does not fill the queue.
         self._backlog = deque((run, choice) for run in self.runs for choice in range(run.request.n))
@@ -38,11 +39,10 @@ class Generation:
         self._unfinished = len(self._backlog)
         self._unread: dict[Strand, None] = {}
         self._changed = trio.lowlevel.ParkingLot()
-        self._preparing = trio.CancelScope()
         self._error: KillcordError | None = None
         self._closed = False
         if not requests:
-            self.over.set()
+            self._over.set()
 
     @property
     def places(self) -> int:
@@ -57,11 +57,11 @@ class Generation:
 
     async def open(self) -> None:
         """Everything that can be refused is refused here, before any work is queued."""
-        await trio.lowlevel.checkpoint()
+        await trio.lowlevel.checkpoint_if_cancelled()
         self._runtime.join(self)
         try:
-            with self._preparing:
-                prompts = await self._runtime.prompts([run.request for run in self.runs])
+            requests = [run.request for run in self.runs]
+            prompts = await self._runtime.texts.prompts(requests, self._runtime.info.ctx)
             await trio.lowlevel.checkpoint_if_cancelled()
             self._check()
         except BaseException:
@@ -84,7 +84,7 @@ class Generation:
 
     def fail(self, error: KillcordError, culprit: Run | None = None) -> None:
         """Fail one request and cancel the others, or with no culprit fail them all."""
-        if not self.over.is_set():
+        if not self._over.is_set():
             self._error = error
             for run in [culprit] if culprit else self.runs:
                 run.conclude("failed", self._runtime.outcomes)
@@ -92,10 +92,10 @@ class Generation:
 
     async def receive(self) -> list[tuple[int, Event]]:
         """Wait for events, and take all that are there, each with its request's index. Empty at the end."""
-        if self._unread or self.over.is_set():
+        if self._unread or self._over.is_set():
             await trio.lowlevel.checkpoint()
-        while not (self._unread or self.over.is_set()):
-            await self._changed.park()
+        while not (self._unread or self._over.is_set()):
+            await self._watching(self._changed.park)
         if self._closed or not self._unread:
             self._check()
         events: list[tuple[int, Event]] = []
@@ -106,14 +106,28 @@ class Generation:
         self._unread.clear()
         return events
 
+    async def wait(self) -> None:
+        await self._watching(self._over.wait)
+        while not self._over.is_set():
+            await self._watching(self._over.wait)
+
     async def results(self) -> list[Result]:
-        await self.over.wait()
+        await self.wait()
         self._check()
         return [run.result() for run in self.runs]
 
     def check_open(self) -> None:
         if self._closed:
             raise ReplyClosed("this reply's `async with` block has ended, and its work has stopped")
+
+    async def _watching(self, wait: Callable[[], Awaitable[None]]) -> None:
+        """A hung worker cannot say so, and its readers would wait for ever."""
+        if problem := self._runtime.problem():
+            self.fail(EngineUnavailable(problem))
+            await trio.lowlevel.checkpoint()
+        else:
+            with trio.move_on_after(_WATCH_SECONDS):
+                await wait()
 
     def _check(self) -> None:
         self.check_open()
@@ -142,9 +156,11 @@ class Generation:
         if limit > info.ctx - run.prompt_tokens:
             limit, cause = info.ctx - run.prompt_tokens, "context_full"
         sampler = Sampler(request, choice, tokenizer.end_tokens)
-        sequence = TokenSequence(run.prompt, limit)
+        namespace = (run.id,) if request.namespace is None else request.namespace
+        repeatable = request.seed is not None or request.temperature == 0
+        sequence = TokenSequence(run.prompt, limit, namespace, repeatable)
         job = Job(run.id, choice, sequence, sampler, cause, self._on_update, run.created_at)
-        run.strands.append(Strand(run, job, Assembler(request, choice, tokenizer, run.prompt_tokens)))
+        run.strands.append(Strand(run, job, Assembler(request, choice, tokenizer, sequence)))
         return run.strands[-1]
 
     def _on_update(self, job: Job, update: Update) -> None:
@@ -174,11 +190,10 @@ class Generation:
                 if run.complete:
                     run.conclude("finished", self._runtime.outcomes)
                 if not self._unfinished:
-                    self.over.set()
+                    self._over.set()
 
     def _stop(self) -> None:
-        self.over.set()
-        self._preparing.cancel()
+        self._over.set()
         self._backlog.clear()
         self._cancel(list(reversed(self._submitted)))  # the waiting first, or they take the freed slots
         for run in self.runs:

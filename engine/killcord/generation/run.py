@@ -6,8 +6,8 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
-from killcord.backend.protocol import Tokens
 from killcord.chat.assembly import Assembler
+from killcord.chat.layout import Prompt
 from killcord.events import Result, fold
 from killcord.requests import Request
 from killcord.status import Outcome
@@ -33,13 +33,13 @@ class Run:
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     created_at: float = field(default_factory=time.monotonic)
     first_token_at: float | None = None
-    prompt: Tokens | None = None  # set once the request is accepted
+    prompt: Prompt | None = None  # set once the request is accepted
     strands: list[Strand] = field(default_factory=list)
     outcome: Outcome | None = None
 
     @property
     def prompt_tokens(self) -> int:
-        return 0 if self.prompt is None else len(self.prompt)
+        return 0 if self.prompt is None else len(self.prompt.tokens)
 
     @property
     def complete(self) -> bool:
@@ -58,17 +58,26 @@ class Run:
         causes = {s.assembler.finished.cause for s in self.strands if s.assembler.finished}
         admitted_at = min((s.job.admitted_at for s in self.strands if s.job.admitted_at), default=now)
         logger.info(
-            "id=%s outcome=%s cause=%s prompt_tokens=%d completion_tokens=%d "
+            "id=%s outcome=%s cause=%s prompt_tokens=%d completion_tokens=%d %s "
             "queue_ms=%s first_token_ms=%s total_ms=%s",
             self.id,
             outcome,
             ",".join(sorted(causes)) or "-",
             self.prompt_tokens,
             sum(len(strand.assembler.tokens) for strand in self.strands),
+            self._reuse(),
             self._milliseconds(admitted_at),
             self._milliseconds(self.first_token_at),
             self._milliseconds(now),
         )
+
+    def _reuse(self) -> str:
+        sequence = self.strands[0].job.sequence if self.strands else None
+        if sequence is None or (report := sequence.report) is None:
+            return "cached_tokens=0 cache=-"
+        message = "-" if report.message is None else report.message
+        where = f"at_token={report.token} at_message={message}"
+        return f"cached_tokens={sequence.cached} cache={report.match} {where}"
 
     def _milliseconds(self, moment: float | None) -> str:
         return "-" if moment is None else f"{1000 * (moment - self.created_at):.0f}"

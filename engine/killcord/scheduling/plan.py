@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from killcord.backend.protocol import Chunk
+from killcord.cache.operations import Operation
 from killcord.scheduling.cost import Load
 from killcord.scheduling.sequence import Sequence
 
@@ -15,9 +16,9 @@ class Work(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    """Empty the sequence ids in `forget`, then compute `work` as one batch."""
+    """Carry out `operations` on the memory, then compute `work` as one batch."""
 
-    forget: list[int]
+    operations: list[Operation]
     work: list[Work]
     load: Load
     expected_seconds: float

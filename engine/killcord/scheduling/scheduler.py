@@ -4,17 +4,18 @@
 - Over any longer stretch, prompts get at most half of the time while there are streams.
 - Short prompts go first, but the oldest is passed over only a few times in a row.
 - A sequence takes a slot only when its prompt's turn comes, so long prompts cannot sit on them all.
+- A prompt whose prefix another is computing waits for that, and gives it its turn.
 - The tokens of the running sequences always fit the pool. When they outgrow it the youngest is paused.
 """
 
 from bisect import insort
-from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import count
 from operator import attrgetter
 
 from killcord.backend.protocol import Chunk
-from killcord.cache.ledger import Ledger
+from killcord.cache.matching import Offer
+from killcord.cache.prefixes import PrefixCache
 from killcord.scheduling.cost import Load, StepCost
 from killcord.scheduling.plan import Plan, Work
 from killcord.scheduling.sequence import Sequence
@@ -24,6 +25,7 @@ MOST_PASSES = 3
 PROMPT_BURST_SECONDS = 0.5  # lets a crowd that arrives together start together
 _SIMILAR_LENGTH = 128  # prompts this close in length keep their order of arrival
 _HEADROOM = 32  # cells for each running sequence, so that admitting one does not at once pause another
+_MOST_REFUSALS = 16  # in one step, so that a long queue before a full pool does not slow the streams
 
 _arrival = attrgetter("arrival")
 
@@ -36,10 +38,10 @@ class Limits:
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, ledger: Ledger, cost: StepCost) -> None:
+    def __init__(self, limits: Limits, cache: PrefixCache, cost: StepCost) -> None:
         self.running: list[Sequence] = []  # both oldest first
         self.waiting: list[Sequence] = []
-        self.ledger = ledger
+        self.cache = cache
         self._limits = limits
         self._cost = cost
         self._arrivals = count()
@@ -48,88 +50,137 @@ class Scheduler:
 
     def submit(self, sequence: Sequence) -> None:
         sequence.arrival = next(self._arrivals)
-        self.waiting.append(sequence)
+        self._enqueue(sequence)
 
-    def remove(self, sequence: Sequence) -> None:
-        if sequence in self.running:
-            self.running.remove(sequence)
-            self.ledger.detach(sequence)
-        else:
-            self.waiting.remove(sequence)
+    def remove(self, sequence: Sequence, *, keep: bool = True) -> None:
+        (self.running if sequence in self.running else self.waiting).remove(sequence)
+        self.cache.leave(sequence, keep=keep)
+
+    def pause(self, sequence: Sequence) -> None:
+        """Its cells become a cache entry like any other, and it resumes from what is left of that."""
+        self.remove(sequence)
+        self._enqueue(sequence)
+        self.cache.counts["pauses"] += 1
+
+    def start_over(self) -> None:
+        """Empty the backend's memory. The running sequences will be computed again."""
+        sequences = self.running + self.waiting
+        self.running, self.waiting = [], []
+        self.cache.clear()
+        for sequence in sequences:
+            sequence.computed = 0
+            self._enqueue(sequence)
 
     def plan(self) -> Plan:
-        while self._room(self.running) < 0:
-            youngest = self.running[-1]
-            self.remove(youngest)
-            insort(self.waiting, youngest, key=_arrival)
+        while not self.cache.fits(self.running):
+            self.pause(self.running[-1])
 
-        work = [self._work(sequence, 1) for sequence in self.running if sequence.streaming]
-        load = Load(streams=len(work), stream_depth=sum(item.chunk.start for item in work))
-        if not work:
+        oldest = min(
+            [*self.waiting[:1], *(s for s in self.running if not s.streaming)], key=_arrival, default=None
+        )
+        if oldest and self._passes >= MOST_PASSES:
+            self._clear_way_for(oldest)
+
+        sizes = {sequence: 1 for sequence in self.running if sequence.streaming}
+        load = Load(streams=len(sizes), stream_depth=sum(sequence.computed for sequence in sizes))
+        if not sizes:
             self._prompt_lead = 0
-        if self._prompt_lead <= PROMPT_BURST_SECONDS and (self.waiting or len(work) < len(self.running)):
-            load = self._add_prompts(work, load)
-        return Plan(self.ledger.take_forgotten(), work, load, self._cost.seconds(load))
+        if oldest and self._prompt_lead <= PROMPT_BURST_SECONDS:
+            load = self._add_prompts(sizes, load, oldest)
+        self.cache.make_room(sum(sizes.values()))
+        work = [self._work(sequence, size) for sequence, size in sizes.items()]
+        return Plan(self.cache.take_operations(), work, load, self._cost.seconds(load))
 
     def commit(self, plan: Plan, seconds: float) -> None:
         """Record that the plan was computed in `seconds`."""
         for sequence, chunk in plan.work:
-            sequence.computed += len(chunk.tokens)
+            self.cache.advance(sequence, len(chunk.tokens))
         if plan.load.streams:
             on_prompts = seconds * self._cost.prompt_seconds(plan.load) / plan.expected_seconds
             self._prompt_lead = max(0, self._prompt_lead + on_prompts - (seconds - on_prompts))
         self._cost.learn(plan.load, seconds)
 
-    def _add_prompts(self, work: list[Work], load: Load) -> Load:
+    def _enqueue(self, sequence: Sequence) -> None:
+        insort(self.waiting, sequence, key=_arrival)
+        self.cache.enter(sequence)
+        sequence.expected_cached = self.cache.offer(sequence).length
+
+    def _clear_way_for(self, overdue: Sequence) -> None:
+        """Those who came after it was refused for lack of room may use the room, but only until it fits."""
+        if overdue.refused_after is None or overdue in self.running:
+            return
+        earlier = [sequence for sequence in self.running if sequence.arrival <= overdue.refused_after]
+        if self._fits(overdue, self.cache.offer(overdue), earlier):
+            while self.running != earlier and not self._fits(
+                overdue, self.cache.offer(overdue), self.running
+            ):
+                self.pause(self.running[-1])
+
+    def _add_prompts(self, sizes: dict[Sequence, int], load: Load, oldest: Sequence) -> Load:
         prompts = [sequence for sequence in self.running if not sequence.streaming]
         if len(self.running) < self._limits.slots:
             prompts += self.waiting
-        if not prompts:
-            return load
-        oldest = min(prompts, key=_arrival)
         overdue = oldest if self._passes >= MOST_PASSES else None
-        prompts.sort(key=lambda s: (s is not overdue, s.pending // _SIMILAR_LENGTH, s.arrival))
+        prompts.sort(key=lambda sequence: (sequence is not overdue, _rank(sequence)))
 
-        streams, admitting = len(work), True
+        first, refusals = None, 0
         for sequence in prompts:
-            size = self._chunk_size(sequence, load)
-            if size <= 0:
+            if self._chunk_size(0, load) <= 0:
                 break
-            if sequence not in self.running and not (admitting and self._admit(sequence)):
-                # Newcomers must not keep taking the room that an overdue sequence is waiting for.
-                elders = (other for other in self.running if other.arrival < sequence.arrival)
-                admitting &= not (sequence is overdue and self._fits(sequence, list(elders)))
-                continue
-            work.append(self._work(sequence, size))
-            load = load.with_prompt(sequence.computed, size)
-        if len(work) > streams:
-            self._passes = 0 if work[streams].sequence is oldest else self._passes + 1
+            computes, end = sequence, sequence.length
+            if sequence not in self.running:
+                if refusals >= _MOST_REFUSALS or len(self.running) == self._limits.slots:
+                    continue
+                offer = self.cache.offer(sequence)
+                sequence.expected_cached = offer.length
+                if leader := self.cache.leader_of(offer):
+                    computes, end = leader, offer.promised
+                elif not self._admit(sequence, offer):
+                    refusals += 1
+                    continue
+            start = computes.computed
+            size = min(self._chunk_size(start, load), min(end, self._next_stop(computes)) - start)
+            if size > 0 and computes not in sizes:
+                sizes[computes] = size
+                load = load.with_prompt(start, size)
+                first = first or sequence
+        if first:
+            self._passes = 0 if first is oldest else self._passes + 1
         return load
 
-    def _chunk_size(self, sequence: Sequence, load: Load) -> int:
-        spare = self._limits.step_seconds - self._cost.seconds(load)
-        in_time = self._cost.prompt_tokens_within(spare, sequence.computed)
+    def _chunk_size(self, start: int, load: Load) -> int:
+        in_time = self._cost.prompt_tokens_within(self._limits.step_seconds - self._cost.seconds(load), start)
         allowed = max(in_time, SMALLEST_CHUNK - load.prompt_tokens)
-        return int(min(allowed, sequence.pending, self._limits.max_batch - load.streams - load.prompt_tokens))
+        return int(min(allowed, self._limits.max_batch - load.streams - load.prompt_tokens))
 
-    def _admit(self, sequence: Sequence) -> bool:
-        if len(self.running) == self._limits.slots or not self._fits(sequence, self.running):
+    def _next_stop(self, sequence: Sequence) -> int:
+        # Logits depend a little on a batch's shape. A repeat of this request will compute only its last
+        # token, so where the same reply is expected, compute that token on its own now too.
+        alone = sequence.repeatable and sequence.pending > 1 and not self.cache.memory.needs_checkpoints
+        return min(self.cache.next_stop(sequence), sequence.length - alone)
+
+    def _admit(self, sequence: Sequence, offer: Offer) -> bool:
+        if not self._fits(sequence, offer, self.running):
+            if sequence.refused_after is None:
+                sequence.refused_after = max(sequence.arrival, self.running[-1].arrival)
             return False
+        sequence.refused_after = None
         self.waiting.remove(sequence)
         insort(self.running, sequence, key=_arrival)
-        self.ledger.attach(sequence)
+        self.cache.start(sequence, offer)
         return True
 
-    def _fits(self, sequence: Sequence, beside: list[Sequence]) -> bool:
-        return self._room(beside) >= sequence.length + _HEADROOM * len(beside)
-
-    def _room(self, sequences: Iterable[Sequence]) -> int:
-        return self.ledger.cells - sum(sequence.length for sequence in sequences)
+    def _fits(self, sequence: Sequence, offer: Offer, beside: list[Sequence]) -> bool:
+        return self.cache.fits(beside, (sequence, offer), spare=_HEADROOM * len(beside))
 
     def _work(self, sequence: Sequence, size: int) -> Work:
         start, end = sequence.computed, sequence.computed + size
-        sequence_id = self.ledger.id_of(sequence)
-        tokens = sequence.tokens[start:end]
+        tokens, is_last = sequence.tokens[start:end], end == sequence.length
         return Work(
-            sequence, Chunk(sequence_id, start, tokens, end == sequence.length, sequence.prompt_length)
+            sequence, Chunk(self.cache.id_of(sequence), start, tokens, is_last, sequence.prompt_length)
         )
+
+
+def _rank(sequence: Sequence) -> tuple[int, int]:
+    left = sequence.length - (sequence.computed or sequence.expected_cached)
+    return left // _SIMILAR_LENGTH, sequence.arrival

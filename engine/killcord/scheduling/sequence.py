@@ -1,19 +1,32 @@
 """One line of tokens that the engine is to compute and extend."""
 
+from collections.abc import Hashable
+
 import numpy as np
 
 from killcord.backend.protocol import Tokens
+from killcord.chat.layout import Prompt
+from killcord.events import CacheReport
 
 
 class Sequence:
     """Has tokens wanted (`length`) and tokens `computed`; every step works on the difference."""
 
-    def __init__(self, prompt: Tokens, max_new_tokens: int) -> None:
-        self._buffer = np.empty(len(prompt) + max_new_tokens, np.int32)
-        self._buffer[: len(prompt)] = prompt
-        self.prompt_length = self.length = len(prompt)
+    def __init__(
+        self, prompt: Prompt, max_new_tokens: int, namespace: Hashable = "", repeatable: bool = False
+    ) -> None:
+        self.prompt = prompt
+        self.namespace = namespace
+        self.repeatable = repeatable
+        self.prompt_length = self.length = len(prompt.tokens)
+        self._buffer = np.empty(self.length + max_new_tokens, np.int32)
+        self._buffer[: self.length] = prompt.tokens
         self.computed = 0
         self.arrival = 0
+        self.refused_after: int | None = None  # the youngest that ran when the pool first had no room for it
+        self.expected_cached = 0  # while it waits: what the cache had when last asked
+        self.cached = 0
+        self.report: CacheReport | None = None  # set, with `cached`, when it first starts
 
     @property
     def tokens(self) -> Tokens:

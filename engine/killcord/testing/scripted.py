@@ -1,9 +1,7 @@
 """A backend that says what it is told to, takes as long as it is told to, and checks how it is used."""
 
 import threading
-import zlib
-from array import array
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -12,7 +10,8 @@ import numpy as np
 
 from killcord.backend.protocol import BackendInfo, Chunk, Logits, StepInterrupted
 from killcord.progress import Report
-from killcord.settings import DEFAULT_TOKENS, Settings
+from killcord.settings import DEFAULT_TOKENS, MAX_SEQUENCES, Settings
+from killcord.testing.memory import WINDOW, MemoryKind, ScriptedMemory
 from killcord.testing.vocabulary import CHATML, ScriptedTokenizer
 
 Script = str | Sequence[str | bytes]
@@ -45,6 +44,8 @@ class ScriptedBackend:
         self,
         reply: Script | Callable[[str], Script] | None = None,
         *,
+        memory: MemoryKind = "attention",
+        sequence_ids: int = MAX_SEQUENCES,
         step_seconds: float = 0.0,
         token_seconds: float = 0.0,
         before_step: Callable[[Step], None] | None = None,
@@ -66,51 +67,72 @@ class ScriptedBackend:
         self._trained_ctx = trained_ctx
         self._chat_template = chat_template
         self._interrupt = threading.Event()
-        self._memory = defaultdict[int, "array[int]"](lambda: array("i"))
+        self._kind = memory
+        self._sequence_ids = sequence_ids
         self._scripts: dict[int, list[int]] = {}
 
     def load(self, settings: Settings, report: Report) -> Self:
         self.closed = False
-        self._sequence_ids = range(settings.slots)
         self.info = BackendInfo(
             name="scripted",
             description="a scripted model",
             trained_ctx=self._trained_ctx,
             kv_tokens=settings.kv_tokens or max(DEFAULT_TOKENS, settings.ctx or 0),
             max_batch=512,
+            sequence_ids=max(self._sequence_ids, settings.slots + 1),
+            can_fork=True,
+            needs_checkpoints=self._kind != "attention",
+            window=WINDOW if self._kind == "window" else 0,
+            spare_bytes=2**30,
             chat_template=self._chat_template,
             guessed_token_seconds=max(self.token_seconds, 1e-5),
         )
+        self.memory = ScriptedMemory(self._kind, self.info.kv_tokens, self.info.sequence_ids)
         return self
 
     @property
     def cells_used(self) -> int:
-        return sum(map(len, list(self._memory.values())))
+        return self.memory.cells_used
 
     def step(self, chunks: Sequence[Chunk]) -> Logits:
         step = Step(tuple(len(chunk.tokens) for chunk in chunks))
-        self._check(chunks, step)
+        if step.tokens > self.info.max_batch:
+            raise ValueError(f"a batch holds at most {self.info.max_batch} tokens")
+        if not all(0 <= chunk.tokens.min() <= chunk.tokens.max() < self.tokenizer.size for chunk in chunks):
+            raise RuntimeError("a token id is out of range")
+        self.memory.check({chunk.sequence_id: (chunk.start, len(chunk.tokens)) for chunk in chunks})
         self.steps.append(step)
         if self.before_step:
             self.before_step(step)
         if self._interrupt.wait(self.step_seconds + self.token_seconds * step.tokens):
             raise StepInterrupted
         self.computed_tokens += step.tokens
-        for chunk in chunks:
-            self._memory[chunk.sequence_id].frombytes(chunk.tokens.tobytes())
+        self.memory.append({chunk.sequence_id: chunk.tokens for chunk in chunks})
 
         answered = [chunk for chunk in chunks if chunk.wants_logits]
         logits = np.full((len(answered), self.tokenizer.size), _UNLIKELY, np.float32)
         for row, chunk in zip(logits, answered, strict=True):
-            babble = _BABBLE[zlib.crc32(self._memory[chunk.sequence_id]) % len(_BABBLE)]
+            digest = self.memory.digest(chunk.sequence_id)
+            row[-4:] -= np.frombuffer(digest, np.uint8)[:4]  # for tests that compare logits
+            babble = _BABBLE[digest[4] % len(_BABBLE)]
             row[babble] = _RUNNER_UP
             scripted = self._next_scripted(chunk)
             row[babble if scripted is None else scripted] = _SCRIPTED
         return logits
 
+    def fork(self, source: int, target: int, length: int, state: bytes | None) -> None:
+        self.memory.fork(source, target, length, state)
+
+    def save(self, sequence_id: int) -> bytes:
+        return self.memory.save(sequence_id)
+
     def forget(self, sequence_id: int) -> None:
-        self._memory.pop(sequence_id, None)
+        self.memory.forget(sequence_id)
         self._scripts.pop(sequence_id, None)
+
+    def clear(self) -> None:
+        for sequence_id in list(self.memory.lines):
+            self.forget(sequence_id)
 
     def set_interrupt(self, interrupt: bool) -> None:
         if interrupt and self._interruptible:
@@ -119,33 +141,18 @@ class ScriptedBackend:
             self._interrupt.clear()
 
     def close(self) -> None:
-        self._memory.clear()
         self._scripts.clear()
         self.closed = True
 
-    def _check(self, chunks: Sequence[Chunk], step: Step) -> None:
-        """Refuse what llama.cpp would."""
-        if step.tokens > self.info.max_batch:
-            raise ValueError(f"a batch holds at most {self.info.max_batch} tokens")
-        if self.cells_used + step.tokens > self.info.kv_tokens:
-            raise RuntimeError("the pool has no room for this batch")
-        for chunk in chunks:
-            if chunk.sequence_id not in self._sequence_ids:
-                raise RuntimeError(f"there is no sequence {chunk.sequence_id}")
-            if chunk.start != len(self._memory[chunk.sequence_id]):
-                raise RuntimeError(f"sequence {chunk.sequence_id} does not end at {chunk.start}")
-            if not 0 <= chunk.tokens.min() <= chunk.tokens.max() < self.tokenizer.size:
-                raise RuntimeError("a token id is out of range")
-
     def _next_scripted(self, chunk: Chunk) -> int | None:
-        held = self._memory[chunk.sequence_id]
+        held = self.memory.lines[chunk.sequence_id].tokens
         position = len(held) - chunk.prompt_length
         if position == 0:
             self.prompts.append(held.tolist())
         if self.reply is None:
             return None
         if position == 0 or chunk.sequence_id not in self._scripts:
-            prompt = self.tokenizer.decode(held[: chunk.prompt_length])
+            prompt = self.tokenizer.decode(held[: chunk.prompt_length].tolist())
             self._scripts[chunk.sequence_id] = self._tokens(
                 self.reply(prompt) if callable(self.reply) else self.reply
             )

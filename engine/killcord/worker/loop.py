@@ -9,12 +9,14 @@ from dataclasses import dataclass
 import trio
 
 from killcord.backend.protocol import Backend, Logits, StepInterrupted
+from killcord.cache.operations import Checkpoint
 from killcord.errors import EngineUnavailable, GenerationFailed, KillcordError
 from killcord.scheduling.plan import Plan
 from killcord.scheduling.scheduler import Scheduler
 from killcord.scheduling.sequence import Sequence
-from killcord.status import LiveRequest, Phase
+from killcord.status import CacheStatus, LiveRequest, Phase
 from killcord.worker.job import Job, Update
+from killcord.worker.memory import carry_out
 from killcord.worker.outbox import Outbox
 
 logger = logging.getLogger("killcord.worker")
@@ -25,7 +27,7 @@ _STALL_FACTOR = 10  # a step is not hung until it has also taken this many times
 @dataclass(frozen=True, slots=True)
 class Snapshot:
     requests: list[LiveRequest]
-    kv_used: int
+    cache: CacheStatus
     counts: Counter[str]
 
 
@@ -49,6 +51,7 @@ class Worker:
         self._step: _Step | None = None
         self._counts = Counter[str]()
         self._ended: str | None = None
+        self._memory_in_doubt = False
         self._stopped = threading.Event()
         # A daemon, so that a hung backend cannot keep the process alive.
         self._thread = threading.Thread(target=self._run, name="killcord-worker", daemon=True)
@@ -70,8 +73,10 @@ class Worker:
             if job.sequence in self._scheduler.waiting:
                 self._remove(job)
                 return True
-            # An interrupt hits the whole batch, so it is only for a step that nobody waits for.
-            if self._step and all(member.token.is_set for member in self._step.jobs):
+            # An interrupt hits the whole batch, so it is only for a step that nobody waits for. It would
+            # also spoil state that cannot be rolled back, and with that all that the sequence has computed.
+            unwanted = self._step and all(member.token.is_set for member in self._step.jobs)
+            if unwanted and not self._backend.info.needs_checkpoints:
                 self._backend.set_interrupt(True)
             return False
 
@@ -91,7 +96,8 @@ class Worker:
                 (s, "paused" if self._jobs[s].admitted_at else "waiting") for s in self._scheduler.waiting
             )
             requests = [_describe(self._jobs[sequence], phase) for sequence, phase in live]
-            return Snapshot(requests, self._scheduler.ledger.used, self._counts.copy())
+            cache = self._scheduler.cache
+            return Snapshot(requests, cache.status(), self._counts + cache.counts)
 
     async def stop(self, patience: float) -> None:
         """End the thread, which closes the backend as it goes, however late that is."""
@@ -122,6 +128,7 @@ class Worker:
             self._jobs.clear()
             self._scheduler.running.clear()
             self._scheduler.waiting.clear()
+            self._scheduler.cache.clear()
         self._outbox.send()
         self._stopped.wait()  # Until then, other threads may be using the tokenizer.
         self._backend.close()
@@ -133,7 +140,7 @@ class Worker:
                 for job in [self._jobs[s] for s in self._scheduler.running if self._jobs[s].token.is_set]:
                     self._release(job, Update(released=True))
                 plan = self._scheduler.plan()
-                if plan.work or plan.forget:
+                if plan.work or plan.operations:
                     self._backend.set_interrupt(False)
                     self._step = _Step(plan, [self._jobs[s] for s, _ in plan.work], time.monotonic())
                     return self._step
@@ -143,10 +150,9 @@ class Worker:
 
     def _compute(self, step: _Step) -> None:
         plan = step.plan
-        for sequence_id in plan.forget:
-            self._backend.forget(sequence_id)
-        if not plan.work:
+        if not self._prepare_memory(step) or not plan.work:
             return
+        began = time.monotonic()
         for job in step.jobs:
             job.admitted_at = job.admitted_at or step.started_at
         try:
@@ -155,15 +161,14 @@ class Worker:
             return  # Every job in it is cancelled, and goes before the next plan.
         except Exception as error:
             logger.exception("The backend failed in a step.")
-            with self._lock:
-                for job in step.jobs:
-                    self._release(job, Update(error=_failure(error), released=True))
+            # llama.cpp moves recurrent states about in a step, those of sequences outside it too.
+            self._fail(step, error, start_over=self._backend.info.needs_checkpoints)
             return
 
         sampled = [job for job, (_, chunk) in zip(step.jobs, plan.work, strict=True) if chunk.wants_logits]
         updates = [self._sample(job, row) for job, row in zip(sampled, logits, strict=True)]
         with self._lock:
-            self._scheduler.commit(plan, time.monotonic() - step.started_at)
+            self._scheduler.commit(plan, time.monotonic() - began)
             self._counts.update(
                 steps=1, prompt_tokens=int(plan.load.prompt_tokens), generated_tokens=len(updates)
             )
@@ -174,6 +179,30 @@ class Worker:
                     self._release(job, update)
                 else:
                     self._outbox.add(job, update)
+
+    def _prepare_memory(self, step: _Step) -> bool:
+        try:
+            carry_out(step.plan.operations, self._backend, self._on_saved)
+        except Exception as error:
+            if self._memory_in_doubt:
+                raise
+            logger.exception("The backend failed to rearrange its memory, so the cache is emptied.")
+            self._memory_in_doubt = True
+            self._fail(step, error, start_over=True)
+            return False
+        self._memory_in_doubt = False
+        return True
+
+    def _on_saved(self, checkpoint: Checkpoint, state: bytes) -> None:
+        with self._lock:
+            self._scheduler.cache.saved(checkpoint, state)
+
+    def _fail(self, step: _Step, error: Exception, *, start_over: bool) -> None:
+        with self._lock:
+            for job in step.jobs:
+                self._release(job, Update(error=_failure(error), released=True))
+            if start_over:
+                self._scheduler.start_over()
 
     def _sample(self, job: Job, logits: Logits) -> Update:
         try:
@@ -187,11 +216,11 @@ class Worker:
         return Update(sample)
 
     def _release(self, job: Job, update: Update) -> None:
-        self._remove(job)
+        self._remove(job, keep=update.error is None)
         self._outbox.add(job, update)
 
-    def _remove(self, job: Job) -> None:
-        self._scheduler.remove(job.sequence)
+    def _remove(self, job: Job, *, keep: bool = True) -> None:
+        self._scheduler.remove(job.sequence, keep=keep)
         del self._jobs[job.sequence]
 
 

@@ -13,6 +13,7 @@ from killcord.backend.llama.tokenizer import LlamaTokenizer
 from killcord.backend.protocol import BackendInfo, Chunk, Logits, StepInterrupted
 
 _ABORTED = 2
+_PARTIAL = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 
 
 class LlamaBackend:
@@ -28,6 +29,7 @@ class LlamaBackend:
         self._context = context
         self._resources = resources
         self._memory = llama_cpp.llama_get_memory(context)
+        self._least_state = b""
         self._batch = Batch(info.max_batch)
         # llama.cpp asks whether to abort after every graph node, so a Python callback would take the
         # GIL thousands of times a second. `strlen` of this buffer gives the same answer from C.
@@ -37,23 +39,61 @@ class LlamaBackend:
         llama_cpp.llama_set_abort_callback(context, asks, ctypes.cast(self._interrupt, ctypes.c_void_p))
 
     def step(self, chunks: Sequence[Chunk]) -> Logits:
-        code = llama_cpp.llama_decode(self._context, self._batch.fill(chunks))
-        if code == _ABORTED:
-            raise StepInterrupted
-        if code != 0:
-            raise RuntimeError(f"llama_decode returned {code}")
+        if self.info.needs_checkpoints and not self._least_state:
+            self._make_least_state()
+        self._decode(chunks)
         shape = (sum(chunk.wants_logits for chunk in chunks), self.tokenizer.size)
         if not shape[0]:
             llama_cpp.llama_synchronize(self._context)  # or a GPU step would seem to take no time
             return np.empty(shape, np.float32)
         return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), shape)
 
+    def fork(self, source: int, target: int, length: int, state: bytes | None) -> None:
+        # With one KV stream for all sequences, copying only tags the cells.
+        if not self.info.needs_checkpoints:
+            llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, length)
+            return
+        # The order matters. A copy brings the source's present state along whatever its range, and
+        # the tail can be cut off only once that state has been replaced by an earlier one.
+        llama_cpp.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+        state = state or self._least_state
+        data = ctypes.cast(ctypes.c_char_p(state), ctypes.POINTER(ctypes.c_uint8))
+        restored = llama_cpp.llama_state_seq_set_data_ext(self._context, data, len(state), target, _PARTIAL)
+        if not restored or not llama_cpp.llama_memory_seq_rm(self._memory, target, length, -1):
+            raise RuntimeError(f"llama.cpp could not restore the state of sequence {target}")
+
+    def save(self, sequence_id: int) -> bytes:
+        size = llama_cpp.llama_state_seq_get_size_ext(self._context, sequence_id, _PARTIAL)
+        buffer = (ctypes.c_uint8 * size)()
+        if llama_cpp.llama_state_seq_get_data_ext(self._context, buffer, size, sequence_id, _PARTIAL) != size:
+            raise RuntimeError(f"llama.cpp could not save the state of sequence {sequence_id}")
+        return bytes(buffer)
+
     def forget(self, sequence_id: int) -> None:
         if not llama_cpp.llama_memory_seq_rm(self._memory, sequence_id, -1, -1):
             raise RuntimeError(f"llama.cpp could not empty sequence {sequence_id}")
+
+    def clear(self) -> None:
+        llama_cpp.llama_memory_clear(self._memory, True)
 
     def set_interrupt(self, interrupt: bool) -> None:
         self._interrupt[0] = b"\1" if interrupt else b"\0"
 
     def close(self) -> None:
         self._resources.close()
+
+    def _decode(self, chunks: Sequence[Chunk]) -> None:
+        code = llama_cpp.llama_decode(self._context, self._batch.fill(chunks))
+        if code == _ABORTED:
+            raise StepInterrupted
+        if code != 0:
+            raise RuntimeError(f"llama_decode returned {code}")
+
+    def _make_least_state(self) -> None:
+        """The state after one token. Restoring it frees a window, which restoring an empty state does not.
+
+        Not made at load, because a second thread that computes would leave OpenMP with an idle team.
+        """
+        self._decode([Chunk(0, 0, np.zeros(1, np.int32), False, 1)])
+        self._least_state = self.save(0)
+        self.forget(0)

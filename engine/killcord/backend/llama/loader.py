@@ -5,9 +5,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 import llama_cpp
-import loky
-import psutil
 
+from killcord.backend.llama import machine
 from killcord.backend.llama.context import LlamaBackend
 from killcord.backend.llama.logs import captured_errors
 from killcord.backend.llama.model import LlamaModel, first_cause
@@ -16,10 +15,12 @@ from killcord.backend.protocol import BackendInfo
 from killcord.errors import ModelError
 from killcord.models import find_model
 from killcord.progress import Report
-from killcord.settings import DEFAULT_TOKENS, KVType, Settings
+from killcord.settings import DEFAULT_TOKENS, MAX_SEQUENCES, KVType, Settings
 
 _MAX_BATCH = 512
 _SMALLEST_POOL = 2048
+_SPARE_IDS = 8
+_TOKENS_PER_ID = 512
 _GUESSED_FLOPS = 1e11
 # ggml's number for each type, and its bytes for each value.
 _KV_TYPES: dict[KVType, tuple[int, float]] = {
@@ -52,8 +53,7 @@ class LlamaLoader:
             vocab = llama_cpp.llama_model_get_vocab(model.handle)
             if not model.generates_text or not vocab or not llama_cpp.llama_vocab_type(vocab):
                 raise ModelError(f"{local.name} ({model.description}) is not a model that generates text")
-            # Hyperthreads slow llama.cpp down, and threads beyond a container's quota stall it.
-            threads = settings.threads or loky.cpu_count(only_physical_cores=True)
+            threads = settings.threads or machine.cores()
             context, pool = _open_context(model, settings, threads)
             resources.callback(llama_cpp.llama_free, context)
             device = "GPU" if model.on_gpu else "CPU"
@@ -63,6 +63,11 @@ class LlamaLoader:
                 trained_ctx=llama_cpp.llama_model_n_ctx_train(model.handle),
                 kv_tokens=pool,
                 max_batch=llama_cpp.llama_n_batch(context),
+                sequence_ids=llama_cpp.llama_n_seq_max(context),
+                can_fork=model.can_fork,
+                needs_checkpoints=not model.attends_to_everything,
+                window=model.window,
+                spare_bytes=machine.spare_memory(model.mapped_bytes),
                 chat_template=model.chat_template,
                 guessed_token_seconds=2 * llama_cpp.llama_model_n_params(model.handle) / _GUESSED_FLOPS,
             )
@@ -74,7 +79,6 @@ def _open_context(
 ) -> tuple[llama_cpp.llama_context_p, int]:
     params = llama_cpp.llama_context_default_params()
     params.n_batch = params.n_ubatch = _MAX_BATCH
-    params.n_seq_max = params.n_outputs_max = settings.slots
     params.n_threads = params.n_threads_batch = threads
     params.type_k = params.type_v = _KV_TYPES[settings.kv_type][0]
     params.flash_attn_type = _FLASH_ATTENTION[settings.flash_attention]
@@ -82,11 +86,21 @@ def _open_context(
     params.swa_full = False
     params.no_perf = True
     for pool in _pool_sizes(model, settings):
-        params.n_ctx = max(pool, _MAX_BATCH)  # llama.cpp shrinks the batch to the pool
+        params.n_seq_max = params.n_outputs_max = _sequence_ids(model, settings.slots, pool)
+        # A parked sequence keeps one window cell. And llama.cpp would shrink the batch to the pool.
+        params.n_ctx = max(pool + (params.n_seq_max if model.window else 0), _MAX_BATCH)
         with captured_errors() as errors:
             if context := llama_cpp.llama_init_from_model(model.handle, params):
                 return context, pool
     raise ModelError(f"cannot set up the model with a pool of {pool} tokens: {first_cause(errors)}")
+
+
+def _sequence_ids(model: LlamaModel, slots: int, pool: int) -> int:
+    """Each id that no slot needs can keep a conversation. It costs two rows of logits, and any state."""
+    if not model.can_fork:
+        return slots + 1
+    wanted = pool // _TOKENS_PER_ID if model.attends_to_everything else 0
+    return min(max(wanted, slots + _SPARE_IDS), MAX_SEQUENCES)
 
 
 def _pool_sizes(model: LlamaModel, settings: Settings) -> list[int]:
@@ -95,16 +109,16 @@ def _pool_sizes(model: LlamaModel, settings: Settings) -> list[int]:
     The system lends memory that it does not have, and kills the process later, so there we estimate.
     """
     token_bytes = 0 if model.on_gpu else model.kv_values_per_token * _KV_TYPES[settings.kv_type][1]
-    memory = psutil.virtual_memory()
+    total = machine.total_memory()
     trained = llama_cpp.llama_model_n_ctx_train(model.handle)
     least = settings.kv_tokens or max(_SMALLEST_POOL, min(settings.ctx or 0, trained))
-    if model.attends_to_everything and least * token_bytes > memory.total:
+    if model.attends_to_everything and least * token_bytes > total:
         raise ModelError(
             f"a pool of {least} tokens needs {least * token_bytes / 2**30:.1f} GiB, and this machine "
-            f"has {memory.total / 2**30:.1f} GiB: lower --kv-tokens or --ctx"
+            f"has {total / 2**30:.1f} GiB: lower --kv-tokens or --ctx"
         )
     if settings.kv_tokens:
         return [settings.kv_tokens]
-    spare = max(0, memory.available - llama_cpp.llama_model_size(model.handle))
+    spare = machine.spare_memory(model.mapped_bytes)
     halvings = (DEFAULT_TOKENS >> shift for shift in range(DEFAULT_TOKENS.bit_length()))
     return [*(pool for pool in halvings if pool > least and pool * token_bytes <= spare / 2), least]

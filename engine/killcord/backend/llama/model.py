@@ -10,6 +10,9 @@ from killcord.backend.llama.logs import captured_errors
 from killcord.errors import ModelError
 from killcord.progress import Progress, Report
 
+# Their memory is indexed or compressed, and llama.cpp does not copy a part of it.
+_UNFORKABLE = ("glm5-next", "qwen4exp", "kimi-k31", "deepseek4", "deepseek41")
+
 
 class LlamaModel:
     def __init__(self, name: str, path: Path, gpu_layers: int | None, report: Report) -> None:
@@ -60,11 +63,23 @@ class LlamaModel:
         )
 
     @property
+    def mapped_bytes(self) -> int:
+        return 0 if self.on_gpu else int(llama_cpp.llama_model_size(self.handle))
+
+    @property
+    def window(self) -> int:
+        return int(llama_cpp.llama_model_n_swa(self.handle))
+
+    @property
+    def can_fork(self) -> bool:
+        return self._metadata("general.architecture") not in _UNFORKABLE
+
+    @property
     def attends_to_everything(self) -> bool:
         stateful = llama_cpp.llama_model_is_recurrent(self.handle) or llama_cpp.llama_model_is_hybrid(
             self.handle
         )
-        return not stateful and not llama_cpp.llama_model_n_swa(self.handle)
+        return not stateful and not self.window
 
     @property
     def kv_values_per_token(self) -> int:

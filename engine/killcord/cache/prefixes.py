@@ -1,0 +1,190 @@
+"""The prefix cache, as the scheduler sees it.
+
+Between calls:
+- every running or parked entry has one id, and at least one id is free;
+- the ledger's cells are exactly those of these entries;
+- a parked entry of a model with checkpoints ends at one;
+- the checkpoints' bytes are within the budget.
+"""
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from killcord.cache.checkpoints import Checkpoints
+from killcord.cache.entry import Entry
+from killcord.cache.ledger import Ledger
+from killcord.cache.matching import Offer, explain, known_length, make_offer
+from killcord.cache.operations import Checkpoint, Clear, Operation, Save
+from killcord.cache.shelf import Shelf
+from killcord.cache.tree import Tree
+from killcord.scheduling.sequence import Sequence
+from killcord.status import CacheStatus
+
+_WORTH_REUSING = 64  # a known prefix this long that is computed from its start is a full recomputation
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    """The backend's memory. `window` is 0 unless some layers see only that many tokens."""
+
+    cells: int
+    ids: int
+    needs_checkpoints: bool
+    window: int
+    checkpoint_step: int
+    checkpoint_bytes: int
+    can_fork: bool = True
+
+
+class PrefixCache:
+    def __init__(self, memory: Memory) -> None:
+        self.memory = memory
+        self.counts = Counter[str]()
+        self._now = 0  # counts admissions, which is all the time that eviction needs
+        self._empty()
+
+    def _empty(self) -> None:
+        memory = self.memory
+        self.tree = Tree[Entry]()
+        self.ledger = Ledger(memory.cells, memory.ids)
+        self.checkpoints = None
+        if memory.needs_checkpoints and memory.can_fork:
+            self.checkpoints = Checkpoints(
+                self.tree, memory.checkpoint_step, memory.checkpoint_bytes, self.counts
+            )
+        self.shelf = Shelf(self.tree, self.ledger, self.checkpoints)
+        self._entries: dict[Sequence, Entry] = {}
+        self._running: dict[Entry, Sequence] = {}
+
+    def clear(self) -> None:
+        """Start over, when the backend's memory is not what the ledger says. No sequence stays known."""
+        self._empty()
+        self.ledger.operations.append(Clear())
+
+    def enter(self, sequence: Sequence) -> None:
+        """Make a waiting sequence known, so that one that shares its prefix will stop where they part."""
+        for running, its_sequence in self._running.items():
+            self.tree.extend(running, its_sequence.tokens)
+        entry = self._entries[sequence] = Entry(sequence.arrival, sequence.prompt.reply_start)
+        self.tree.add(entry, sequence.namespace if self.memory.can_fork else entry, sequence.tokens)
+        if self.checkpoints:
+            for other, shared in self.tree.overlaps(entry).items():
+                if other.state == "running" and shared > other.held:
+                    self.checkpoints.want_branch(other, min(shared, sequence.length - 1), self._now)
+
+    def offer(self, sequence: Sequence) -> Offer:
+        entry = self._entries[sequence]
+        return make_offer(entry, sequence.length, self.tree.overlaps(entry), self.checkpoints)
+
+    def leader_of(self, offer: Offer) -> Sequence | None:
+        return self._running[offer.leader] if offer.leader else None
+
+    def fits(
+        self, running: Collection[Sequence], newcomer: tuple[Sequence, Offer] | None = None, spare: int = 0
+    ) -> bool:
+        """Whether all that these sequences want would fit, with everything else evicted."""
+        room = self.memory.cells - spare
+        wanted = sum(sequence.pending for sequence in running)
+        sequences = list(running)
+        if newcomer:
+            sequences.append(newcomer[0])
+            wanted += newcomer[0].length - newcomer[1].length
+        # Window layers have a pool of their own, in which nothing is shared.
+        if (
+            self.memory.window
+            and sum(min(s.length, self.memory.window + s.pending) for s in sequences) > room
+        ):
+            return False
+        if self.ledger.used + wanted <= room:
+            return True
+        prefixes = {self.id_of(sequence): sequence.computed for sequence in running}
+        if newcomer and (source := newcomer[1].source):
+            prefixes.setdefault(source.sequence_id, newcomer[1].length)
+        return self.ledger.union(prefixes) + wanted <= room
+
+    def start(self, sequence: Sequence, offer: Offer) -> None:
+        self._now += 1
+        entry = self._entries[sequence]
+        source = offer.source.sequence_id if offer.source else None
+        entry.sequence_id = self.ledger.open(source, offer.length, offer.checkpoint)
+        entry.state = "running"
+        entry.held = entry.reached = sequence.computed = offer.length
+        self._running[entry] = sequence
+
+        report, branched = explain(offer, sequence.prompt)
+        known = known_length(offer)
+        if sequence.report is None:
+            sequence.report, sequence.cached = report, offer.length
+            self.counts.update(
+                cached_tokens=offer.length, full_recomputations=not offer.length and known >= _WORTH_REUSING
+            )
+        if offer.checkpoint:
+            offer.checkpoint.used_at = self._now
+            self.counts["checkpoints_restored"] += 1
+        if self.checkpoints:
+            branch = min(known, sequence.length - 1) if branched else None
+            self.checkpoints.choose_stops(entry, sequence.prompt, branch, self._now)
+            for shared in sorted({n for other, n in offer.overlaps.items() if other.state == "waiting"}):
+                self.checkpoints.want_branch(entry, min(shared, sequence.length - 1), self._now)
+        self.shelf.make_room(0, self._now)
+
+    def id_of(self, sequence: Sequence) -> int:
+        return self._entries[sequence].sequence_id
+
+    def next_stop(self, sequence: Sequence) -> int:
+        """A chunk must end here at the latest, since state can be saved only between steps."""
+        return min(self._entries[sequence].stops, default=sequence.length)
+
+    def make_room(self, cells: int) -> None:
+        self.shelf.make_room(cells, self._now)
+
+    def advance(self, sequence: Sequence, count: int) -> None:
+        entry = self._entries[sequence]
+        self.ledger.grow(entry.sequence_id, count)
+        entry.held = entry.reached = sequence.computed = sequence.computed + count
+        if entry.stops:
+            landmark = entry.stops.get(entry.held)
+            entry.stops = {stop: kind for stop, kind in entry.stops.items() if stop > entry.held}
+            if landmark is not None:
+                self._checkpoint(entry, landmark)
+
+    def leave(self, sequence: Sequence, *, keep: bool = True) -> None:
+        """What the sequence has computed stays for others, unless it cannot be trusted."""
+        entry = self._entries.pop(sequence)
+        sequence.computed = 0
+        if self._running.pop(entry, None) is None:
+            self.tree.remove(entry)
+        elif keep and entry.held and self.memory.can_fork:
+            self.tree.extend(entry, sequence.tokens)
+            entry.stops = {}
+            self._checkpoint(entry, landmark=False)
+            self.shelf.park(entry, self._now)
+        else:
+            self.shelf.discard(entry)
+
+    def take_operations(self) -> list[Operation]:
+        operations, self.ledger.operations = self.ledger.operations, []
+        return operations
+
+    def saved(self, checkpoint: Checkpoint, state: bytes) -> None:
+        assert self.checkpoints
+        self.checkpoints.stored(checkpoint, state)
+        while placed := self.checkpoints.over_budget(self._now):
+            self.shelf.evict_checkpoints([placed])
+
+    def status(self) -> CacheStatus:
+        running = self.ledger.union({entry.sequence_id: entry.held for entry in self._running})
+        return CacheStatus(
+            running_tokens=running,
+            cached_tokens=self.ledger.used - running,
+            entries=len(self.shelf.parked),
+            checkpoints=sum(len(node.checkpoints) for node in self.tree.nodes()),
+            checkpoint_bytes=self.checkpoints.bytes if self.checkpoints else 0,
+        )
+
+    def _checkpoint(self, entry: Entry, landmark: bool) -> None:
+        if self.checkpoints:
+            if checkpoint := self.checkpoints.make(entry, landmark, self._now):
+                self.ledger.operations.append(Save(entry.sequence_id, checkpoint))
+            self.shelf.evict_checkpoints(self.checkpoints.crowded(entry))

@@ -1,0 +1,91 @@
+"""The scripted model's memory. Like llama.cpp's, it shares cells, and cannot always be rolled back."""
+
+import hashlib
+import struct
+import zlib
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from killcord.backend.protocol import Tokens
+
+MemoryKind = Literal["attention", "window", "recurrent"]
+
+WINDOW = 32
+STATE_BYTES = 1000
+_STATE = struct.Struct("qI")  # its position, and a hash of what led there
+
+
+def _no_tokens() -> Tokens:
+    return np.empty(0, np.int32)
+
+
+@dataclass(slots=True)
+class _Line:
+    tokens: Tokens = field(default_factory=_no_tokens)
+    cells: Tokens = field(default_factory=_no_tokens)
+    state: tuple[int, int] | None = (0, 0)
+
+
+class ScriptedMemory:
+    def __init__(self, kind: MemoryKind, cells: int, ids: int) -> None:
+        self._kind = kind
+        self._ids = ids
+        self._owners = np.zeros(cells, np.int16)
+        self.lines: dict[int, _Line] = {}
+
+    @property
+    def cells_used(self) -> int:
+        return int(np.count_nonzero(self._owners))
+
+    def check(self, additions: dict[int, tuple[int, int]]) -> None:
+        """Refuse a batch, given as each sequence's start and size, that llama.cpp would."""
+        for sequence_id, (start, _) in additions.items():
+            line = self._line(sequence_id)
+            if start != len(line.tokens):
+                raise RuntimeError(f"sequence {sequence_id} does not end at {start}")
+            if self._kind != "attention" and (line.state is None or line.state[0] != start):
+                raise RuntimeError(f"the state of sequence {sequence_id} is not that after {start} tokens")
+        added = sum(size for _, size in additions.values())
+        windows = sum(min(len(line.tokens), WINDOW) for line in self.lines.values() if line.state)
+        if added + max(self.cells_used, windows if self._kind == "window" else 0) > len(self._owners):
+            raise RuntimeError("the pool has no room for this batch")
+
+    def append(self, additions: dict[int, Tokens]) -> None:
+        free = np.flatnonzero(self._owners == 0).astype(np.int32)
+        for sequence_id, tokens in additions.items():
+            line = self.lines.setdefault(sequence_id, _Line())
+            cells, free = free[: len(tokens)], free[len(tokens) :]
+            self._owners[cells] = 1
+            line.cells = np.concatenate([line.cells, cells])
+            line.tokens = np.concatenate([line.tokens, tokens])
+            if self._kind != "attention" and line.state:
+                line.state = (len(line.tokens), zlib.crc32(tokens.tobytes(), line.state[1]))
+
+    def digest(self, sequence_id: int) -> bytes:
+        """Depends on every cell and on the state, so a wrong one of either changes the output."""
+        line = self.lines[sequence_id]
+        state = line.state[1] if line.state else 0
+        return hashlib.blake2s(_STATE.pack(zlib.crc32(line.tokens.tobytes()), state)).digest()
+
+    def fork(self, source: int, target: int, length: int, state: bytes | None) -> None:
+        line = self._line(source)
+        if len(self._line(target).tokens) or length > len(line.tokens):
+            raise RuntimeError(f"cannot fork {length} tokens of sequence {source} into {target}")
+        restored = _STATE.unpack_from(state) if state else None
+        self.lines[target] = _Line(line.tokens[:length], line.cells[:length], restored)
+        self._owners[line.cells[:length]] += 1
+
+    def save(self, sequence_id: int) -> bytes:
+        if (state := self._line(sequence_id).state) is None or self._kind == "attention":
+            raise RuntimeError(f"sequence {sequence_id} has no state to save")
+        return _STATE.pack(*state).ljust(STATE_BYTES)
+
+    def forget(self, sequence_id: int) -> None:
+        self._owners[self.lines.pop(sequence_id, _Line()).cells] -= 1
+
+    def _line(self, sequence_id: int) -> _Line:
+        if not 0 <= sequence_id < self._ids:
+            raise RuntimeError(f"there is no sequence {sequence_id}")
+        return self.lines.get(sequence_id) or _Line()

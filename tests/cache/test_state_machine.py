@@ -1,0 +1,190 @@
+"""Any order of submit, step, cancel, evict and pause, on each kind of memory."""
+
+from collections import Counter
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from killcord import Settings
+from killcord.backend.protocol import Chunk
+from killcord.cache.checkpoints import KEPT_LANDMARKS
+from killcord.cache.prefixes import Memory, PrefixCache
+from killcord.chat.layout import Prompt
+from killcord.scheduling.cost import StepCost
+from killcord.scheduling.scheduler import Limits, Scheduler
+from killcord.scheduling.sequence import Sequence
+from killcord.testing import ScriptedBackend
+from killcord.testing.memory import STATE_BYTES
+from killcord.worker.memory import carry_out
+
+POOL, SLOTS, STEP = 300, 3, 40
+# Few different turns, some of which begin alike, so that prompts share prefixes and part in mid-turn.
+TURNS = st.tuples(st.integers(1, 2), st.sampled_from([3, 20, 50]), st.integers(1, 2))
+
+
+def loaded(kind, ids):
+    return ScriptedBackend(memory=kind, sequence_ids=ids).load(Settings(slots=SLOTS, kv_tokens=POOL), None)
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self, kind, seen):
+        super().__init__()
+        self.kind = kind
+        self.seen = seen
+        self.uncached = loaded(kind, 4)
+        self.history = [((), ())]  # the tokens and turn starts of every request so far
+
+    @initialize(ids=st.sampled_from([4, 6, 30]), checkpoints=st.sampled_from([0, 2, 7, 100]))
+    def start(self, ids, checkpoints):
+        self.backend = loaded(self.kind, ids)
+        info = self.backend.info
+        self.cache = PrefixCache(
+            Memory(POOL, ids, info.needs_checkpoints, info.window, STEP, checkpoints * STATE_BYTES)
+        )
+        self.scheduler = Scheduler(Limits(SLOTS, max_batch=45, step_seconds=1), self.cache, StepCost(1e-4))
+        if self.cache.checkpoints:
+            make = self.cache._checkpoint
+            self.cache._checkpoint = lambda entry, landmark: (
+                make(entry, landmark),
+                self.check_spacing(entry),
+            )
+
+    @rule(
+        data=st.data(),
+        turns=st.lists(TURNS, max_size=3),
+        new=st.sampled_from([1, 5, 90]),
+        copies=st.integers(1, 3),
+    )
+    def submit(self, data, turns, new, copies):
+        tokens, starts = map(list, data.draw(st.sampled_from(self.history)))
+        if starts and data.draw(st.booleans()):
+            tokens, starts = (
+                tokens[: (cut := data.draw(st.sampled_from(starts)))],
+                [s for s in starts if s < cut],
+            )
+        for head, length, tail in turns:
+            starts.append(len(tokens))
+            tokens += [head] * length + [tail] * 4
+        tokens = np.array(tokens[: POOL - new] or [1], np.int32)
+        starts = tuple(start for start in starts if start < len(tokens))
+        hints = tuple(data.draw(st.lists(st.integers(0, len(tokens) - 1), max_size=1)))
+        prompt = Prompt(tokens, max(0, len(tokens) - 3), starts, max(starts, default=0), hints)
+        namespace = data.draw(st.sampled_from(["", "", "", "other"]))
+        for _ in range(copies):
+            self.scheduler.submit(Sequence(prompt, new, namespace, repeatable=new == 5))
+        self.history.append((tokens.tolist(), starts))
+
+    @rule(count=st.sampled_from([1, 3, 25]))
+    def step(self, count):
+        for _ in range(count):
+            plan = self.scheduler.plan()
+            assert plan.work or not self.live()
+            carry_out(plan.operations, self.backend, self.cache.saved)
+            if not plan.work:
+                return
+            logits = self.backend.step([chunk for _, chunk in plan.work])
+            self.scheduler.commit(plan, 0.001)
+            for (sequence, _), row in zip(
+                [w for w in plan.work if w.chunk.wants_logits], logits, strict=True
+            ):
+                assert np.array_equal(row, self.cold_logits(sequence.tokens))
+                sequence.append(int(row.argmax()))
+                if not sequence.room:
+                    self.history.append((sequence.tokens.tolist(), sequence.prompt.message_starts))
+                    self.scheduler.remove(sequence)
+
+    @precondition(lambda self: self.live())
+    @rule(data=st.data(), keep=st.sampled_from([True, True, False]))
+    def cancel(self, data, keep):
+        self.scheduler.remove(data.draw(st.sampled_from(self.live())), keep=keep)
+
+    @precondition(lambda self: self.scheduler.running)
+    @rule(data=st.data())
+    def pause(self, data):
+        self.scheduler.pause(data.draw(st.sampled_from(self.scheduler.running)))
+
+    @rule(share=st.sampled_from([0.3, 1]))
+    def evict(self, share):
+        self.cache.make_room(int(share * (POOL - self.cache.status().running_tokens)))
+
+    def live(self):
+        return self.scheduler.running + self.scheduler.waiting
+
+    def cold_logits(self, tokens):
+        self.uncached.forget(0)
+        return self.uncached.step([Chunk(0, 0, tokens, True, len(tokens))])[0]
+
+    def check_spacing(self, entry):
+        """Once a checkpoint is made, an earlier request's is crowded only if it is a landmark in use."""
+        along = [checkpoint for _, checkpoint in self.cache.checkpoints.along(entry, entry.held)]
+        crowded = [
+            b for a, b in pairwise(along) if b.position - a.position < STEP and b.owner < entry.arrival
+        ]
+        assert all(checkpoint.landmark for checkpoint in crowded)
+        assert len(crowded) <= KEPT_LANDMARKS
+        assert along[-1].position == entry.held
+
+    @invariant()
+    def cells_ids_and_bytes_add_up(self):
+        while operations := self.cache.take_operations():
+            carry_out(operations, self.backend, self.cache.saved)
+        cache, memory = self.cache, self.backend.memory
+        holders = [*cache._running, *cache.shelf.parked]
+        status = cache.status()
+        assert memory.cells_used == cache.ledger.used == status.running_tokens + status.cached_tokens
+        assert {e.sequence_id: e.held for e in holders if e.held} == {
+            i: len(x.tokens) for i, x in memory.lines.items()
+        }
+        assert sorted([entry.sequence_id for entry in holders] + cache.ledger.free_ids) == list(
+            range(cache.memory.ids)
+        )
+        assert cache.ledger.free_ids
+
+        placed = [
+            (node, checkpoint) for node in cache.tree.nodes() for checkpoint in node.checkpoints.values()
+        ]
+        assert status.checkpoint_bytes == len(placed) * STATE_BYTES <= cache.memory.checkpoint_bytes
+        for node, checkpoint in placed:
+            assert node.start < checkpoint.position <= node.end
+            assert any(entry.held >= checkpoint.position for entry in node.entries)
+        for entry in cache.shelf.parked if cache.checkpoints else ():
+            assert cache.checkpoints.latest(entry, entry.held).position == entry.held
+
+    @invariant()
+    def the_tree_is_a_radix_tree_of_what_the_backend_holds(self):
+        for node in self.cache.tree.nodes():
+            assert node.children or node.entries
+            assert not node.parent or [len(child.entries) for child in node.children.values()] != [
+                len(node.entries)
+            ]
+        for entry in self.cache.shelf.parked:
+            tokens = np.concatenate([node.tokens for node in self.cache.tree.path(entry)])
+            assert np.array_equal(tokens[: entry.held], self.backend.memory.lines[entry.sequence_id].tokens)
+
+    def teardown(self):
+        if hasattr(self, "scheduler"):
+            self.step(5000)
+            assert not self.live()
+            self.seen.update(self.cache.counts)
+
+
+@pytest.mark.parametrize("kind", ["attention", "window", "recurrent"])
+def test_output_equals_an_uncached_run_and_the_books_add_up(kind):
+    seen = Counter()
+    run_state_machine_as_test(
+        lambda: Machine(kind, seen), settings=settings(max_examples=60, stateful_step_count=40)
+    )
+    assert seen["cached_tokens"] > 1000
+    assert seen["pauses"] > 10
+    assert (min(seen["checkpoints_restored"], seen["checkpoints_evicted"]) > 10) == (kind != "attention")
