@@ -1,6 +1,8 @@
 """Run a local language model from trio. Work that nobody waits for stops."""
 
 from killcord.chat.messages import Message
+from killcord.chat.outputs import JsonObject, JsonSchema, OneOf, Output, Regex
+from killcord.chat.tools import Tool, ToolCall, ToolChoice, UseTool
 from killcord.engine import Engine
 from killcord.errors import (
     EngineUnavailable,
@@ -13,7 +15,20 @@ from killcord.errors import (
     QueueFull,
     ReplyClosed,
 )
-from killcord.events import CacheReport, Choice, Event, Finished, Logprob, Result, Text, Usage
+from killcord.events import (
+    CacheReport,
+    Choice,
+    Event,
+    Finished,
+    Logprob,
+    Reasoning,
+    Result,
+    Text,
+    ToolArguments,
+    ToolCallFinished,
+    ToolCallStarted,
+    Usage,
+)
 from killcord.opening import open_engine
 from killcord.progress import Progress
 from killcord.replies import Group, Reply
@@ -36,15 +51,21 @@ __all__ = [
     "Group",
     "InvalidRequest",
     "InvalidSettings",
+    "JsonObject",
+    "JsonSchema",
     "KVType",
     "KillcordError",
     "LiveRequest",
     "Logprob",
     "Message",
     "ModelError",
+    "OneOf",
+    "Output",
     "Progress",
     "PromptTooLong",
     "QueueFull",
+    "Reasoning",
+    "Regex",
     "Reply",
     "ReplyClosed",
     "Request",
@@ -52,7 +73,14 @@ __all__ = [
     "Settings",
     "Status",
     "Text",
+    "Tool",
+    "ToolArguments",
+    "ToolCall",
+    "ToolCallFinished",
+    "ToolCallStarted",
+    "ToolChoice",
     "Totals",
     "Usage",
+    "UseTool",
     "open_engine",
 ]

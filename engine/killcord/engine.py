@@ -47,8 +47,8 @@ class Engine:
 
     async def count_tokens(self, request: Request) -> int:
         """The length of the request's prompt, even if it is too long to serve. Takes no slot."""
-        (prompt,) = await self._runtime.texts.prompts(_checked([request]))
-        return len(prompt.tokens)
+        (prepared,) = await self._runtime.texts.prepare(_checked([request]))
+        return len(prepared.prompt.tokens)
 
     async def render(self, request: ChatRequest) -> str:
         """The prompt as the chat template writes it. In this text, typed markers look like real ones."""

@@ -70,6 +70,10 @@ class Group(_Reader[tuple[int, Event]]):
     def ids(self) -> list[str]:
         return [run.id for run in self._generation.runs]
 
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(run.prompt_tokens for run in self._generation.runs)
+
     async def collect(self) -> list[Result]:
         """The whole replies, in the order of the requests."""
         return await self._generation.results()

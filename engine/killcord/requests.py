@@ -2,11 +2,13 @@
 
 import copy
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral
 from typing import Any, Self
 
 from killcord.chat.messages import Message, read_messages
+from killcord.chat.outputs import Output
+from killcord.chat.tools import Tool, ToolChoice
 from killcord.checks import not_integer, not_number, not_offsets, not_text
 from killcord.errors import InvalidRequest
 
@@ -37,6 +39,7 @@ class Request:
     logprobs: int | None = None
     ignore_eos: bool = False
     namespace: str | None = ""
+    output: Output | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stop", () if self.stop is None else _as_tuple(self.stop))
@@ -74,6 +77,15 @@ class ChatRequest(Request):
     """The next assistant turn of a conversation, given as `Message`s or OpenAI-style dicts."""
 
     messages: Sequence[Message | Mapping[str, Any]]
+    _: KW_ONLY
+    tools: Sequence[Tool | Mapping[str, Any]] = ()
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning: bool | None = None
+    reasoning_effort: str | None = None
+    reasoning_budget: int | None = None
+    continue_last: bool = False
+    template_options: Mapping[str, Any] = field(default_factory=dict)
     conversation: tuple[Message, ...] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:

@@ -66,7 +66,7 @@ def bookkeeping(needs_checkpoints, shared):
 
 
 async def through_the_engine(memory):
-    """The same through the engine, on conversations that share most of their text, timing the cache's calls."""
+    """The same through the engine, on conversations that share most of their text."""
     seconds = [0.0]
 
     def timed(method):

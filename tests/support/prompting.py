@@ -4,7 +4,7 @@ from datetime import datetime
 
 
 def prompt_of(prompter, request):
-    return prompter.prompt(request, 10**6, datetime(2027, 1, 1), lambda: None)
+    return prompter.prepare(request, 10**6, datetime(2027, 1, 1), lambda: None).prompt
 
 
 def prompt_ids(prompter, request):

@@ -32,6 +32,7 @@ class Stamp:
     id: str
     model: str
     created: int
+    prompt_tokens: int
 
 
 class Encoder(Protocol):

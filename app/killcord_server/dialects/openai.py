@@ -120,7 +120,7 @@ class CompletionEncoder:
             index = request * self._n + event.choice
             if isinstance(event, Text):
                 choices.append(self._choice(index, self._delta(event.text), event.logprobs or None))
-            else:
+            elif isinstance(event, Finished):
                 self._finishes.append(event)
                 choices.append(self._choice(index, self._delta(None), None, event))
         return b"".join(self._chunk([choice]) for choice in choices)

@@ -64,7 +64,9 @@ class _Routes:
             failure = failure_of(error)
             logger.info("id=- outcome=refused cause=%s status=%d", failure.code, failure.status)
             raise
-        encoder = call.encoder(Stamp(group.ids[0], self._engine.info.model, int(time.time())))
+        encoder = call.encoder(
+            Stamp(group.ids[0], self._engine.info.model, int(time.time()), group.prompt_tokens)
+        )
         if call.streamed:
             return await stream(group, encoder, self._limits.keep_alive_seconds)
         return _json(encoder.whole(await group.collect()))

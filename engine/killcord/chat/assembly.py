@@ -4,6 +4,7 @@ import codecs
 from collections import deque
 
 from killcord.backend.protocol import Tokenizer
+from killcord.chat.prepared import Prepared
 from killcord.chat.stops import CycleWatch, StopStrings
 from killcord.events import Event, FinishCause, Finished, Logprob, Text, Usage
 from killcord.requests import Request
@@ -12,7 +13,16 @@ from killcord.scheduling.sequence import Sequence
 
 
 class Assembler:
-    def __init__(self, request: Request, choice: int, tokenizer: Tokenizer, sequence: Sequence) -> None:
+    def __init__(
+        self,
+        request: Request,
+        prepared: Prepared,
+        unique: str,
+        choice: int,
+        tokenizer: Tokenizer,
+        sequence: Sequence,
+    ) -> None:
+        """`unique` is a string that no other choice has, from which the ids of calls are made."""
         self.events: list[Event] = []
         self.tokens: list[int] = []
         self.finished: Finished | None = None

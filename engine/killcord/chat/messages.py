@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, Literal, get_args
 
+from killcord.chat.tools import ToolCall
 from killcord.checks import not_offsets, not_text
 from killcord.errors import InvalidRequest
 
@@ -22,6 +23,8 @@ class Message:
     name: str | None = None
     tool_call_id: str | None = None
     checkpoints: tuple[int, ...] = ()  # offsets into `content` at which later prompts may differ
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
 
     @property
     def size(self) -> int:

@@ -1,6 +1,6 @@
 """A request -> its prompt."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from datetime import datetime
 from typing import Any
 
@@ -10,6 +10,7 @@ from killcord.backend.protocol import Tokenizer, Tokens
 from killcord.chat.encoding import STRETCH, Encoding
 from killcord.chat.layout import Prompt
 from killcord.chat.messages import Message
+from killcord.chat.prepared import Prepared
 from killcord.chat.roles import Roles
 from killcord.chat.template import ChatTemplate
 from killcord.errors import InvalidRequest, PromptTooLong
@@ -21,10 +22,14 @@ _CHARACTERS_PER_TOKEN = 64  # more than any real text has, so a longer one is re
 class Prompter:
     def __init__(self, tokenizer: Tokenizer, template: str | None) -> None:
         self.encoding = Encoding(tokenizer, template or "")
+        self.reply_markers: Collection[int] = ()  # invisible tokens that a reply spells out
         self._template = ChatTemplate(template, tokenizer.bos_text, tokenizer.eos_text) if template else None
         self._roles = Roles(self._template) if self._template else None
 
-    def prompt(self, request: Request, ctx: int, now: datetime, poll: Callable[[], None]) -> Prompt:
+    def prepare(self, request: Request, ctx: int, now: datetime, poll: Callable[[], None]) -> Prepared:
+        return Prepared(self._prompt(request, ctx, now, poll))
+
+    def _prompt(self, request: Request, ctx: int, now: datetime, poll: Callable[[], None]) -> Prompt:
         """`poll` is called between stretches of work, and raises to stop it."""
         field = "messages" if isinstance(request, ChatRequest) else "prompt"
 

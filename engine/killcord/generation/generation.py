@@ -61,14 +61,14 @@ class Generation:
         self._runtime.join(self)
         try:
             requests = [run.request for run in self.runs]
-            prompts = await self._runtime.texts.prompts(requests, self._runtime.info.ctx)
+            prepared = await self._runtime.texts.prepare(requests, self._runtime.info.ctx)
             await trio.lowlevel.checkpoint_if_cancelled()
             self._check()
         except BaseException:
             self._runtime.leave(self)
             raise
-        for run, prompt in zip(self.runs, prompts, strict=True):
-            run.prompt = prompt
+        for run, its_own in zip(self.runs, prepared, strict=True):
+            run.prepared = its_own
         self._runtime.outcomes["started"] += len(self.runs)
         self._submit()
 
@@ -150,7 +150,7 @@ class Generation:
 
     def _strand(self, run: Run, choice: int) -> Strand:
         request, info, tokenizer = run.request, self._runtime.info, self._runtime.tokenizer
-        assert run.prompt is not None
+        assert run.prepared is not None
         limit = request.max_tokens or info.default_max_tokens
         cause: FinishCause = "max_tokens" if request.max_tokens else "default_cap"
         if limit > info.ctx - run.prompt_tokens:
@@ -158,9 +158,13 @@ class Generation:
         sampler = Sampler(request, choice, tokenizer.end_tokens)
         namespace = (run.id,) if request.namespace is None else request.namespace
         repeatable = request.seed is not None or request.temperature == 0
-        sequence = TokenSequence(run.prompt, limit, namespace, repeatable)
+        sequence = TokenSequence(run.prepared.prompt, limit, namespace, repeatable)
         job = Job(run.id, choice, sequence, sampler, cause, self._on_update, run.created_at)
-        run.strands.append(Strand(run, job, Assembler(request, choice, tokenizer, sequence)))
+        run.strands.append(
+            Strand(
+                run, job, Assembler(request, run.prepared, f"{run.id}/{choice}", choice, tokenizer, sequence)
+            )
+        )
         return run.strands[-1]
 
     def _on_update(self, job: Job, update: Update) -> None:

@@ -7,8 +7,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from killcord.chat.assembly import Assembler
-from killcord.chat.layout import Prompt
-from killcord.events import Result, fold
+from killcord.chat.prepared import Prepared
+from killcord.events import Choice, Result, merged
 from killcord.requests import Request
 from killcord.status import Outcome
 from killcord.worker.job import Job
@@ -33,24 +33,26 @@ class Run:
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     created_at: float = field(default_factory=time.monotonic)
     first_token_at: float | None = None
-    prompt: Prompt | None = None  # set once the request is accepted
+    prepared: Prepared | None = None  # set once the request is accepted
     strands: list[Strand] = field(default_factory=list)
     outcome: Outcome | None = None
 
     @property
     def prompt_tokens(self) -> int:
-        return 0 if self.prompt is None else len(self.prompt.tokens)
+        return 0 if self.prepared is None else len(self.prepared.prompt.tokens)
 
     @property
     def complete(self) -> bool:
         return len(self.strands) == self.request.n and all(s.assembler.finished for s in self.strands)
 
     def result(self) -> Result:
-        return Result(self.id, tuple(fold(strand.assembler.events) for strand in self.strands))
+        return Result(
+            self.id, tuple(Choice(tuple(merged(strand.assembler.events))) for strand in self.strands)
+        )
 
     def conclude(self, outcome: Outcome, outcomes: Counter[str]) -> None:
         """The first outcome stands. The log gets numbers and fixed words, never a user's text."""
-        if self.outcome or self.prompt is None:
+        if self.outcome or self.prepared is None:
             return
         self.outcome = outcome
         outcomes[outcome] += 1

@@ -6,8 +6,8 @@ from typing import TypeVar
 
 import trio
 
-from killcord.chat.layout import Prompt
 from killcord.chat.markers import unescape
+from killcord.chat.prepared import Prepared
 from killcord.chat.prompts import Prompter
 from killcord.checks import not_text
 from killcord.errors import EngineUnavailable, InvalidRequest
@@ -27,11 +27,11 @@ class Texts:
         self._limiter = trio.CapacityLimiter(_THREADS)
         self._closed = False
 
-    async def prompts(self, requests: Sequence[Request], ctx: int = MAX_TOKENS) -> list[Prompt]:
+    async def prepare(self, requests: Sequence[Request], ctx: int = MAX_TOKENS) -> list[Prepared]:
         now = datetime.now()
         return await self._run(
             sum(request.size + len(request.logit_bias) + _PER_REQUEST for request in requests),
-            lambda poll: [self._prompter.prompt(request, ctx, now, poll) for request in requests],
+            lambda poll: [self._prompter.prepare(request, ctx, now, poll) for request in requests],
         )
 
     async def render(self, request: ChatRequest) -> str:
