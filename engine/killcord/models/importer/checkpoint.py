@@ -14,6 +14,7 @@ from killcord.models.wrong_files import wrong_file
 T = TypeVar("T")
 
 NAMED_TEMPLATES_FOLDER = "additional_chat_templates/"
+POOLING_FOLDER = "1_Pooling"
 _WEIGHTS = "model.safetensors"
 _WEIGHTS_INDEX = "model.safetensors.index.json"
 _SETTINGS = (
@@ -24,6 +25,10 @@ _SETTINGS = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    f"{POOLING_FOLDER}/config.json",
 )
 
 

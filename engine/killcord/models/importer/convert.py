@@ -9,6 +9,7 @@ from typing import Protocol
 import msgspec
 from gguf import GGUFWriter
 
+from killcord.models.importer.bert import Bert
 from killcord.models.importer.checkpoint import Checkpoint
 from killcord.models.importer.llama import Llama
 from killcord.models.importer.tensor_writer import write_file
@@ -24,11 +25,16 @@ class Architecture(Protocol):
     def describe(self, writer: GGUFWriter) -> None:
         """Add the hyperparameters and the vocabulary."""
 
+    def ignores(self, stored_name: str) -> bool:
+        """Whether a checkpoint may hold this tensor although the model does not use it."""
+
     def arrange(self, stored: Mapping[str, StoredTensor], report: Report) -> dict[str, Tensor]:
         """The tensors to write, by their names in GGUF."""
 
 
-_BY_MODEL_TYPE: Mapping[str | None, Callable[[Checkpoint], Architecture]] = MappingProxyType({"llama": Llama})
+_BY_MODEL_TYPE: Mapping[str | None, Callable[[Checkpoint], Architecture]] = MappingProxyType(
+    {"llama": Llama, "bert": Bert}
+)
 
 
 class _CommonConfig(msgspec.Struct):
@@ -42,7 +48,7 @@ class Conversion:
     def __init__(self, checkpoint: Checkpoint) -> None:
         config = checkpoint.read_json("config.json", _CommonConfig)
         if config.model_type not in _BY_MODEL_TYPE:
-            supported = ", ".join(map(repr, _BY_MODEL_TYPE))
+            supported = " or ".join(map(repr, _BY_MODEL_TYPE))
             raise checkpoint.refusal(f"its model_type is {config.model_type!r}, not {supported}")
         if config.quantization_config or config.quantization:
             raise checkpoint.refusal("its weights are already quantized (quantization_config)")
@@ -52,7 +58,8 @@ class Conversion:
         self._architecture = _BY_MODEL_TYPE[config.model_type](checkpoint)
 
     def plan_tensors(self, report: Report) -> dict[str, Tensor]:
-        return self._architecture.arrange(read_headers(self._checkpoint), report)
+        stored = read_headers(self._checkpoint, self._architecture.ignores)
+        return self._architecture.arrange(stored, report)
 
     def write(self, path: Path, tensors: Mapping[str, Tensor], quant: str | None, report: Report) -> None:
         # No general.name: llama.cpp changes the tokenizer of a model whose name looks like Phi-3's.

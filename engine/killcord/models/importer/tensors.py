@@ -1,7 +1,7 @@
 """Tensors that are read a few rows at a time, so that memory stays small and a stop is quick."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -79,11 +79,13 @@ class _HeaderEntry(msgspec.Struct):
     data_offsets: tuple[int, int]
 
 
-def read_headers(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
+def read_headers(checkpoint: Checkpoint, ignores: Callable[[str], bool]) -> dict[str, StoredTensor]:
     tensors = {}
     for path in checkpoint.fetch_weights():
         data_start, entries = _read_header(path)
         for name, entry in entries.items():
+            if ignores(name):
+                continue
             if entry.dtype not in _FLOAT_TYPES:
                 raise checkpoint.refusal(f"tensor {name!r} is {entry.dtype}, not {', '.join(_FLOAT_TYPES)}")
             if name in tensors:

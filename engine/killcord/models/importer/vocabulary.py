@@ -1,13 +1,13 @@
-"""The list of tokens, their kinds, and the tokens that begin and end a text."""
+"""The vocabulary of a model that generates: its BPE, the tokens that begin and end a text, its templates."""
 
 import msgspec
-from gguf import GGUFWriter, TokenType
+from gguf import GGUFWriter
 
 from killcord.models.importer.bpe import Bpe
 from killcord.models.importer.chat_templates import read_chat_templates
 from killcord.models.importer.checkpoint import Checkpoint
-from killcord.models.importer.tokenizer_file import AddedToken, Step, TokenId, TokenizerFile, flatten
-from killcord.models.source import MissingFiles
+from killcord.models.importer.token_table import TokenTable, read_tokenizer
+from killcord.models.importer.tokenizer_file import AddedToken, Step, TokenId
 
 _Named = str | AddedToken | None
 
@@ -17,7 +17,6 @@ class _TokenizerConfig(msgspec.Struct):
     eos_token: _Named = None
     unk_token: _Named = None
     pad_token: _Named = None
-    added_tokens_decoder: dict[str, AddedToken] = {}
 
 
 class _GenerationConfig(msgspec.Struct):
@@ -30,49 +29,17 @@ class _GenerationConfig(msgspec.Struct):
 
 class Vocabulary:
     def __init__(self, checkpoint: Checkpoint, size: int) -> None:
-        if "tokenizer.json" not in checkpoint.settings_files:
-            raise checkpoint.refusal("it has no tokenizer.json", MissingFiles)
         self._checkpoint = checkpoint
         self._size = size
-        file = checkpoint.read_json("tokenizer.json", TokenizerFile)
-        config = checkpoint.read_json("tokenizer_config.json", _TokenizerConfig)
-        self._added = self._added_tokens(file, config)
-        self._bpe = Bpe(checkpoint, file, self._added)
-        self._ids = self._number_tokens()
-        self._roles = self._named_roles(config)
-        self._find_begin_and_end(flatten(file.post_processor))
+        file = read_tokenizer(checkpoint)
+        self._bpe = Bpe(checkpoint, file, file.added_tokens)
+        self._table = TokenTable(checkpoint, self._bpe.vocab, file.added_tokens, size)
+        self._roles = self._named_roles()
+        self._find_begin_and_end(file.post_processor)
         self._templates = read_chat_templates(checkpoint)
 
-    def _added_tokens(self, file: TokenizerFile, config: _TokenizerConfig) -> list[AddedToken]:
-        """transformers adds those that only tokenizer_config.json lists."""
-        listed = {token.content for token in file.added_tokens}
-        added = file.added_tokens + [
-            msgspec.structs.replace(token, id=int(key))
-            for key, token in config.added_tokens_decoder.items()
-            if token.content not in listed and key.isdecimal()
-        ]
-        for token in added:
-            if token.lstrip or token.rstrip or token.single_word:
-                raise self._checkpoint.refusal(f"token {token.content!r} sets lstrip, rstrip or single_word")
-        return added
-
-    def _number_tokens(self) -> dict[str, int]:
-        """llama.cpp aborts the process on two tokens with one text, and ends a token's text at a NUL."""
-        refusal = self._checkpoint.refusal
-        ids = dict(self._bpe.vocab)
-        for token in self._added:
-            if ids.setdefault(token.content, token.id) != token.id:
-                raise refusal(f"token {token.content!r} has two ids")
-        if len(set(ids.values())) != len(ids):
-            raise refusal("two of its tokens have the same id")
-        for text, token_id in ids.items():
-            if token_id >= self._size:
-                raise refusal(f"token {text!r} has id {token_id}, but vocab_size is {self._size}")
-            if not text or "\0" in text:
-                raise refusal(f"llama.cpp cannot hold its token {text!r}")
-        return ids
-
-    def _named_roles(self, config: _TokenizerConfig) -> dict[str, int]:
+    def _named_roles(self) -> dict[str, int]:
+        config = self._checkpoint.read_json("tokenizer_config.json", _TokenizerConfig)
         older = self._checkpoint.read_json("special_tokens_map.json", _TokenizerConfig)
         named = {
             "bos": config.bos_token or older.bos_token,
@@ -83,13 +50,13 @@ class Vocabulary:
         roles = {}
         for role, token in named.items():
             text = token.content if isinstance(token, AddedToken) else token
-            if text in self._ids:
-                roles[role] = self._ids[text]
+            if text in self._table.ids:
+                roles[role] = self._table.ids[text]
             elif text and role in ("bos", "eos"):
                 raise self._checkpoint.refusal(f"its {role}_token {text!r} is not in its vocabulary")
         return roles
 
-    def _find_begin_and_end(self, post_processors: list[Step]) -> None:
+    def _find_begin_and_end(self, post_processor: Step | None) -> None:
         checkpoint = self._checkpoint
         model = checkpoint.read_json("config.json", _GenerationConfig)
         generation = checkpoint.read_json("generation_config.json", _GenerationConfig)
@@ -101,7 +68,7 @@ class Vocabulary:
                 f"it needs one to three end tokens of its vocabulary, and has {self._ends}"
             )
 
-        before, after = self._wrapping(post_processors)
+        before, after = self._table.wrapping(post_processor)
         # A BOS is always written, or llama.cpp takes an ordinary token for it.
         candidates = [self._roles.get("bos"), *before, model.bos_token_id, self._ends[0]]
         self._begin = next(it for it in candidates if it is not None and 0 <= it < self._size)
@@ -109,30 +76,8 @@ class Vocabulary:
             raise checkpoint.refusal("its tokenizer wraps a text in tokens other than its BOS and EOS")
         self._adds_begin, self._adds_end = bool(before), bool(after)
 
-    def _wrapping(self, post_processors: list[Step]) -> tuple[list[int], list[int]]:
-        """The ids that the tokenizer puts before and after every text."""
-        unknown = self._checkpoint.refusal("its tokenizer has a post-processor that llama.cpp lacks")
-        match [step for step in post_processors if step.get("type") != "ByteLevel"]:
-            case []:
-                return [], []
-            case [{"type": "TemplateProcessing", "single": [*pieces]}]:
-                sides: list[list[int]] = [[]]
-                for piece in pieces:
-                    match piece:
-                        case {"Sequence": _} | {"seq": _}:
-                            sides.append([])
-                        case {"ids": [int(token_id)]}:
-                            sides[-1].append(token_id)
-                        case {"SpecialToken": {"id": str(text)}} if text in self._ids:
-                            sides[-1].append(self._ids[text])
-                        case _:
-                            raise unknown
-                if len(sides) == 2:
-                    return sides[0], sides[1]
-        raise unknown
-
     def describe(self, writer: GGUFWriter) -> None:
-        tokens, kinds = self._list_tokens()
+        tokens, kinds = self._table.rows(self._roles.values(), self._bpe.byte_tokens)
         self._bpe.describe(writer, tokens)
         writer.add_token_list(tokens)
         writer.add_token_types(kinds)
@@ -147,15 +92,3 @@ class Vocabulary:
         writer.add_add_bos_token(self._adds_begin)
         writer.add_add_eos_token(self._adds_end)
         writer.add_chat_template([{"name": name, "template": text} for name, text in self._templates.items()])
-
-    def _list_tokens(self) -> tuple[list[str], list[TokenType]]:
-        # Embeddings are often padded to a round size. A merged token never holds a space.
-        tokens = [f"[unused {token_id}]" for token_id in range(self._size)]
-        kinds = [TokenType.UNUSED] * self._size
-        for text, token_id in self._ids.items():
-            tokens[token_id] = text
-            kinds[token_id] = TokenType.BYTE if text in self._bpe.byte_tokens else TokenType.NORMAL
-        for token in self._added:
-            special = token.special or token.control or token.id in self._roles.values()
-            kinds[token.id] = TokenType.CONTROL if special else TokenType.USER_DEFINED
-        return tokens, kinds

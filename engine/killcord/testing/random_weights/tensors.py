@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
-from gguf import GGML_QUANT_VERSION, GGUFWriter, LlamaFileType, quantize
+from gguf import GGUFWriter, quantize
 from gguf import GGMLQuantizationType as Type
 
-from killcord.models.importer.tensors import byte_size
+from killcord.models.importer.gguf_stream import StreamedTensor, stream_file
 
 QUANTS = ("F32", "F16", "BF16", "Q8_0", "Q4_0")
 
@@ -54,20 +54,9 @@ Tensors = Mapping[str, Matrix | Uniform]
 
 
 def write_tensors(writer: GGUFWriter, tensors: Tensors, quant: str, seed: int) -> None:
-    types = {name: Type[quant] if isinstance(it, Matrix) else Type.F32 for name, it in tensors.items()}
-    writer.add_file_type(LlamaFileType["ALL_F32" if quant == "F32" else f"MOSTLY_{quant}"])
-    writer.add_quantization_version(GGML_QUANT_VERSION)
-    for name, tensor in tensors.items():
-        size = byte_size(tensor.shape, types[name])
-        writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), size, raw_dtype=types[name])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
-
-    assert writer.fout
-    [file] = writer.fout
     random = np.random.default_rng(seed)
+    streamed = {}
     for name, tensor in tensors.items():
-        writer.write_padding(file, file.tell())
-        file.writelines(tensor.chunks(random, types[name]))
-    writer.write_padding(file, file.tell())
+        dtype = Type[quant] if isinstance(tensor, Matrix) else Type.F32
+        streamed[name] = StreamedTensor(tensor.shape, dtype, tensor.chunks(random, dtype))
+    stream_file(writer, streamed, quant)

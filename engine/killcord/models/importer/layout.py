@@ -1,0 +1,60 @@
+"""The sizes that config.json gives, and the check that a checkpoint's tensors are just those they imply."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Annotated, Self
+
+import msgspec
+
+from killcord.models.importer.checkpoint import Checkpoint
+from killcord.models.importer.tensors import StoredTensor
+
+Count = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
+LayerCount = Annotated[int, msgspec.Meta(gt=0, le=512)]  # llama.cpp asserts it.
+Epsilon = Annotated[float, msgspec.Meta(ge=0, lt=1)]
+
+
+@dataclass(frozen=True)
+class Expected:
+    """A tensor, or a module whose weight has this shape."""
+
+    stored_name: str
+    gguf_name: str
+    shape: tuple[int, ...]
+    rotary_size: int | None = None
+
+    def in_layer(self, stored_layers: str, layer: int) -> Self:
+        return replace(
+            self,
+            stored_name=f"{stored_layers}.{layer}.{self.stored_name}",
+            gguf_name=f"blk.{layer}.{self.gguf_name}",
+        )
+
+    def parameters(self, *, bias: bool) -> Iterator[Self]:
+        yield self._parameter("weight", self.shape)
+        if bias:
+            yield self._parameter("bias", self.shape[:1])
+
+    def _parameter(self, name: str, shape: tuple[int, ...]) -> Self:
+        return replace(
+            self, stored_name=f"{self.stored_name}.{name}", gguf_name=f"{self.gguf_name}.{name}", shape=shape
+        )
+
+
+def match_tensors(
+    checkpoint: Checkpoint, stored: Mapping[str, StoredTensor], expected: Iterable[Expected]
+) -> dict[str, StoredTensor]:
+    """The stored tensors by their names in GGUF."""
+    left, tensors = dict(stored), {}
+    for wanted in expected:
+        name = wanted.stored_name
+        if not (tensor := left.pop(name, None)):
+            raise checkpoint.refusal(f"it lacks tensor {name!r}")
+        if tensor.shape != wanted.shape:
+            raise checkpoint.refusal(
+                f"tensor {name!r} has shape {tensor.shape}, but config.json implies {wanted.shape}"
+            )
+        tensors[wanted.gguf_name] = replace(tensor, rotary_size=wanted.rotary_size)
+    if left:
+        raise checkpoint.refusal(f"tensor {min(left)!r} is no part of the model that config.json describes")
+    return tensors
