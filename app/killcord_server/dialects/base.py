@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
@@ -9,12 +10,16 @@ from typing import Any, Protocol, TypeVar
 import msgspec
 
 from killcord import Event, InvalidRequest, Request, Result
+from killcord_server.dialects.names import ClientNames
 
+JSON = dict[str, Any]
 # Fields that we know but cannot honour, each with the values that ask for nothing.
 Unsupported = dict[str, Sequence[object]]
 
-_Body = TypeVar("_Body")
-_PLACE = re.compile(r"at `\$\.([^`]+)`$|missing required field `([^`]+)`$")
+_Shape = TypeVar("_Shape")
+_COMPLAINT = re.compile(
+    r"(.*?(?:missing required field `([^`]+)`)?)(?: - at (?:`key` in )?`\$([^`]*)`)?", re.S
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,27 +56,52 @@ class Encoder(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Call:
+    """Give `requests` to the engine inside `with call.names.in_refusals()`: it can refuse them too."""
+
     requests: Sequence[Request]
     streamed: bool
     encoder: Callable[[Stamp], Encoder]
+    model: str | None
+    names: ClientNames
 
 
-def read_body(data: bytes, shape: type[_Body], unsupported: Unsupported) -> _Body:
+class Dialect(Protocol):
+    def read(self, data: bytes) -> Call: ...
+
+
+def read_body(data: bytes, shape: type[_Shape], unsupported: Unsupported) -> _Shape:
     try:
         fields = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InvalidRequest(f"the body is not a JSON object in UTF-8: {error}") from None
     except RecursionError:
         raise InvalidRequest("the body's JSON is nested too deeply") from None
-    fields = {name: value for name, value in fields.items() if value is not None}
-    for name in fields.keys() & unsupported.keys():
-        if fields[name] not in unsupported[name]:
-            raise InvalidRequest(f"{name} is not supported", name)
+    for name, harmless in unsupported.items():
+        if fields.get(name) is not None and fields[name] not in harmless:
+            raise refusal(name, "is not supported")
+    return read_as(fields, shape, "")
+
+
+def read_as(value: object, shape: type[_Shape], place: str) -> _Shape:
+    """The part of a body that is at `place`. A field that is null counts as left out."""
+    if isinstance(value, dict):
+        value = {name: field for name, field in value.items() if field is not None}
     try:
-        return msgspec.convert(fields, shape, str_keys=True)
+        return msgspec.convert(value, shape, str_keys=True)
     except msgspec.ValidationError as error:
-        place = _PLACE.search(str(error))
-        raise InvalidRequest(str(error), place and (place[1] or place[2])) from None
+        parts = _COMPLAINT.fullmatch(str(error))
+        assert parts
+        complaint, missing, path = parts.groups("")
+        place = f"{place}{path}.{missing}".strip(".")
+        raise refusal(place, "is missing" if missing else f"is not valid: {complaint}") from None
+
+
+def refusal(place: str, complaint: str) -> InvalidRequest:
+    return InvalidRequest(f"{place} {complaint}", place)
+
+
+def unsupported_type(place: str, kind: object) -> InvalidRequest:
+    return refusal(place, f"has type {reprlib.repr(kind)}, which is not supported")
 
 
 def sse(value: object) -> bytes:

@@ -2,22 +2,28 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
-from killcord import ChatRequest, InvalidRequest, Logprob
+import msgspec
+
+from killcord import Choice, Event, Logprob, Reasoning, Text, ToolArguments, ToolCallStarted, UseTool
 from killcord_server.dialects import openai
-from killcord_server.dialects.base import Call, Stamp, Unsupported, read_body
-from killcord_server.dialects.openai import JSON
+from killcord_server.dialects.base import (
+    JSON,
+    Call,
+    Stamp,
+    Unsupported,
+    read_as,
+    read_body,
+    refusal,
+    unsupported_type,
+)
+from killcord_server.dialects.options import UNSUPPORTED, ChatBody
+from killcord_server.dialects.toolbox import Function, Toolbox
 
-_UNSUPPORTED: Unsupported = openai.UNSUPPORTED | {
-    "tools": [[]],
-    "tool_choice": ["none", "auto"],
+_UNSUPPORTED: Unsupported = UNSUPPORTED | {
     "functions": [[]],
     "function_call": ["none", "auto"],
-    "reasoning_effort": [],
-    "chat_template_kwargs": [{}],
-    "continue_final_message": [False],
-    "add_generation_prompt": [True],
     "modalities": [["text"]],
     "audio": [],
     "web_search_options": [],
@@ -26,23 +32,63 @@ _UNSUPPORTED: Unsupported = openai.UNSUPPORTED | {
 }
 
 
-class _Body(openai.Body, kw_only=True):
+class _Body(ChatBody, kw_only=True):
     messages: list[Any]
+    n: int = 1
+    stream_options: openai.StreamOptions = openai.StreamOptions()
     logprobs: bool = False
     top_logprobs: int = 0
+    tools: list[JSON] = msgspec.field(default_factory=list)
+    tool_choice: Literal["auto", "none", "required"] | JSON = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
 
-    spellings: ClassVar[dict[str, tuple[str, ...]]] = openai.Body.spellings | {"logprobs": ("top_logprobs",)}
+    spellings: ClassVar[dict[str, tuple[str, ...]]] = ChatBody.spellings | {
+        "continue_last": ("continue_final_message",),
+        **{name: (name,) for name in ("messages", "n", "parallel_tool_calls")},
+    }
+
+
+class _Allowed(msgspec.Struct):
+    mode: Literal["auto", "required"]
+    tools: list[JSON]
 
 
 def read(data: bytes) -> Call:
     body = read_body(data, _Body, _UNSUPPORTED)
     if body.top_logprobs and not body.logprobs:
-        raise InvalidRequest("top_logprobs needs logprobs to be true", "top_logprobs")
-    with body.options() as options:
-        if not body.logprobs:
-            del options["logprobs"]
-        request = ChatRequest(body.messages, **options)
-    return Call([request], body.stream, partial(_Encoder, body))
+        raise refusal("top_logprobs", "needs logprobs to be true")
+    if body.add_generation_prompt == body.continue_final_message:
+        raise refusal("add_generation_prompt", "must be the opposite of continue_final_message, or left out")
+    options = body.options()
+    options.set("logprobs", body.top_logprobs if body.logprobs else None, "top_logprobs")
+    options.set_effort(body.reasoning_effort, "reasoning_effort")
+    _read_tools(body).put_into(options)
+    return Call([options.chat()], body.stream, partial(_Encoder, body), body.model, options.names)
+
+
+def _read_tools(body: _Body) -> Toolbox:
+    toolbox = Toolbox()
+    for index, tool in enumerate(body.tools):
+        toolbox.add(_function(tool, f"tools[{index}]").tool(), f"tools[{index}].function")
+    if isinstance(body.tool_choice, str):
+        toolbox.choice = body.tool_choice
+    elif body.tool_choice.get("type") == "allowed_tools":
+        place = "tool_choice.allowed_tools"
+        allowed = read_as(body.tool_choice.get("allowed_tools"), _Allowed, place)
+        names = [_function(tool, f"{place}.tools[{index}]").name for index, tool in enumerate(allowed.tools)]
+        toolbox.allow(names, allowed.mode)
+    else:
+        toolbox.choice = UseTool(_function(body.tool_choice, "tool_choice").name)
+    return toolbox
+
+
+def _function(tool: JSON, place: str) -> Function:
+    if tool.get("type", "function") != "function":
+        raise unsupported_type(place, tool["type"])
+    return read_as(tool.get("function"), Function, f"{place}.function")
 
 
 class _Encoder(openai.CompletionEncoder):
@@ -51,7 +97,7 @@ class _Encoder(openai.CompletionEncoder):
     whole_object = "chat.completion"
 
     def __init__(self, body: _Body, stamp: Stamp) -> None:
-        super().__init__(body, body.logprobs, stamp)
+        super().__init__(body.n, body.stream_options, body.logprobs, stamp)
         self._unopened = range(body.n)
 
     def _openings(self) -> list[JSON]:
@@ -61,19 +107,33 @@ class _Encoder(openai.CompletionEncoder):
             self._choice(index, {"delta": {"role": "assistant", "content": ""}}, None) for index in indices
         ]
 
-    def _delta(self, text: str | None) -> JSON:
-        return {"delta": {} if text is None else {"content": text}}
+    def _delta(self, event: Event) -> JSON | None:
+        match event:
+            case Text():
+                return {"delta": {"content": event.text}}
+            case Reasoning():
+                return {"delta": {"reasoning_content": event.text}}
+            case ToolCallStarted():
+                return {"delta": {"tool_calls": [{"index": event.index} | _call(event.id, event.name, "")]}}
+            case ToolArguments():
+                more = {"index": event.index, "function": {"arguments": event.text}}
+                return {"delta": {"tool_calls": [more]}}
+        return None
 
-    def _whole(self, text: str) -> JSON:
-        return {"message": {"role": "assistant", "content": text, "refusal": None}}
+    def _empty_delta(self) -> JSON:
+        return {"delta": {}}
+
+    def _whole(self, choice: Choice) -> JSON:
+        message: JSON = {"role": "assistant", "content": choice.text, "refusal": None}
+        if reasoning := choice.reasoning:
+            message["reasoning_content"] = reasoning
+        if calls := [_call(call.id, call.name, call.arguments) for call in choice.tool_calls]:
+            message |= {"content": choice.text or None, "tool_calls": calls}
+        return {"message": message}
 
     def _logprobs(self, index: int, logprobs: Sequence[Logprob]) -> JSON:
-        content = [
-            _entry(chosen) | {"top_logprobs": [*map(_entry, chosen.alternatives)]} for chosen in logprobs
-        ]
-        return {"content": content, "refusal": None}
+        return {"content": openai.logprob_entries(logprobs), "refusal": None}
 
 
-def _entry(logprob: Logprob) -> JSON:
-    token, value = openai.spelled(logprob)
-    return {"token": token, "logprob": value, "bytes": list(logprob.piece), "id": logprob.token}
+def _call(call_id: str, name: str, arguments: str) -> JSON:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}

@@ -3,24 +3,24 @@
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
-from killcord import CompletionRequest, InvalidRequest, Logprob
+from killcord import Choice, CompletionRequest, Event, InvalidRequest, Logprob, Text
 from killcord_server.dialects import openai
-from killcord_server.dialects.base import Call, Stamp, Unsupported, read_body
-from killcord_server.dialects.openai import JSON
+from killcord_server.dialects.base import JSON, Call, Stamp, Unsupported, read_body
+from killcord_server.dialects.options import UNSUPPORTED, Body
 
 MAX_CHOICES = 2048  # prompts times n
 
-_UNSUPPORTED: Unsupported = openai.UNSUPPORTED | {"echo": [False], "suffix": [""], "prompt_logprobs": []}
+_UNSUPPORTED: Unsupported = UNSUPPORTED | {"echo": [False], "suffix": [""], "prompt_logprobs": []}
 
 
-class _Body(openai.Body, kw_only=True):
+class _Body(Body, kw_only=True):
     prompt: str | list[Any]
     logprobs: int | None = None
+    n: int = 1
     best_of: int = 1
-
-    spellings: ClassVar[dict[str, tuple[str, ...]]] = openai.Body.spellings | {"logprobs": ("logprobs",)}
+    stream_options: openai.StreamOptions = openai.StreamOptions()
 
 
 def read(data: bytes) -> Call:
@@ -35,9 +35,11 @@ def read(data: bytes) -> Call:
         raise InvalidRequest(
             f"{len(prompts)} prompts with n={body.n} are over {MAX_CHOICES} choices", "prompt"
         )
-    with body.options() as options:
-        first = CompletionRequest(prompts[0], **options)
-    return Call([first, *map(first.with_prompt, prompts[1:])], body.stream, partial(_Encoder, body))
+    options = body.options()
+    with options.names.in_refusals():
+        first = CompletionRequest(prompts[0], n=body.n, logprobs=body.logprobs, **options.values)
+    requests = [first, *map(first.with_prompt, prompts[1:])]
+    return Call(requests, body.stream, partial(_Encoder, body), body.model, options.names)
 
 
 class _Encoder(openai.CompletionEncoder):
@@ -45,14 +47,17 @@ class _Encoder(openai.CompletionEncoder):
     chunk_object = whole_object = "text_completion"
 
     def __init__(self, body: _Body, stamp: Stamp) -> None:
-        super().__init__(body, body.logprobs is not None, stamp)
+        super().__init__(body.n, body.stream_options, body.logprobs is not None, stamp)
         self._characters = Counter[int]()
 
-    def _delta(self, text: str | None) -> JSON:
-        return {"text": text or ""}
+    def _delta(self, event: Event) -> JSON | None:
+        return {"text": event.text} if isinstance(event, Text) else None
 
-    def _whole(self, text: str) -> JSON:
-        return {"text": text}
+    def _empty_delta(self) -> JSON:
+        return {"text": ""}
+
+    def _whole(self, choice: Choice) -> JSON:
+        return {"text": choice.text}
 
     def _logprobs(self, index: int, logprobs: Sequence[Logprob]) -> JSON:
         offsets = []

@@ -10,10 +10,12 @@ class Tokenize(msgspec.Struct):
     add_special: bool = False
     parse_special: bool = True
     with_pieces: bool = False
+    model: str | None = None
 
 
 class Detokenize(msgspec.Struct):
     tokens: list[int]
+    model: str | None = None
 
 
 def read_tokenize(data: bytes) -> Tokenize:

@@ -1,0 +1,110 @@
+"""A reply as a row of blocks, each opened once and closed before the next: Messages and Responses."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from killcord import (
+    Event,
+    Finished,
+    Logprob,
+    Reasoning,
+    Result,
+    Text,
+    ToolArguments,
+    ToolCallFinished,
+    ToolCallStarted,
+)
+from killcord_server.dialects.base import JSON, sse
+
+Delta = Text | Reasoning | ToolArguments
+
+
+@dataclass
+class Block:
+    index: int
+    opener: Text | Reasoning | ToolCallStarted
+    texts: list[str] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+    is_whole: bool = False  # closed, and not by a limit
+
+    @property
+    def text(self) -> str:
+        return "".join(self.texts)
+
+
+class BlockEncoder:
+    """A subclass gives its API's events for each thing that happens to a block."""
+
+    def __init__(self) -> None:
+        self._closed: list[Block] = []
+        self._open: Block | None = None
+        self._begun = False
+
+    def events(self, events: Sequence[tuple[int, Event]]) -> bytes:
+        return self._write(message for _, event in events for message in self._take(event))
+
+    def end(self) -> bytes:
+        return b""
+
+    def whole(self, results: Sequence[Result]) -> JSON:
+        (choice,) = results[0].choices
+        for event in choice.events:
+            list(self._take(event))
+        return self._whole(choice.finished)
+
+    def _write(self, messages: Iterable[JSON]) -> bytes:
+        beginning = [] if self._begun else self._on_begin()
+        self._begun = True
+        return b"".join(map(self._frame, [*beginning, *messages]))
+
+    def _frame(self, message: JSON) -> bytes:
+        return f"event: {message['type']}\n".encode() + sse(message)
+
+    def _take(self, event: Event) -> Iterator[JSON]:
+        match event:
+            case Finished():
+                is_call = self._open and isinstance(self._open.opener, ToolCallStarted)
+                yield from self._close(is_whole=not is_call and event.reason != "length")
+                yield from self._on_finish(event)
+            case ToolCallFinished():
+                yield from self._close(is_whole=True)
+            case ToolCallStarted():
+                yield from self._start(event)
+            case _ if event.text or (isinstance(event, Text) and event.logprobs):
+                goes_on = self._open and type(self._open.opener) is type(event)
+                if not (isinstance(event, ToolArguments) or goes_on):
+                    yield from self._start(event)
+                assert self._open
+                self._open.texts.append(event.text)
+                self._open.logprobs += event.logprobs if isinstance(event, Text) else ()
+                yield from self._on_delta(self._open, event)
+
+    def _start(self, opener: Text | Reasoning | ToolCallStarted) -> Iterator[JSON]:
+        yield from self._close(is_whole=True)
+        self._open = Block(len(self._closed), opener)
+        yield from self._on_open(self._open)
+
+    def _close(self, is_whole: bool) -> Iterator[JSON]:
+        if block := self._open:
+            block.is_whole = is_whole
+            self._open = None
+            self._closed.append(block)
+            yield from self._on_close(block)
+
+    def _on_begin(self) -> Iterable[JSON]:
+        raise NotImplementedError
+
+    def _on_open(self, block: Block) -> Iterable[JSON]:
+        raise NotImplementedError
+
+    def _on_delta(self, block: Block, delta: Delta) -> Iterable[JSON]:
+        raise NotImplementedError
+
+    def _on_close(self, block: Block) -> Iterable[JSON]:
+        raise NotImplementedError
+
+    def _on_finish(self, finished: Finished) -> Iterable[JSON]:
+        raise NotImplementedError
+
+    def _whole(self, finished: Finished) -> JSON:
+        raise NotImplementedError

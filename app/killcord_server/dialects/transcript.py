@@ -1,0 +1,70 @@
+"""Gathers the blocks and items of an API into the turns that a chat template expects."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from killcord import Message, ToolCall
+from killcord_server.dialects.options import Options
+
+Speaker = Literal["system", "user", "assistant"]
+
+
+@dataclass
+class _Turn:
+    role: Speaker | Literal["tool"]
+    place: str
+    call_id: str | None = None
+    texts: list[str] = field(default_factory=list)
+    length: int = 0
+    checkpoints: list[int] = field(default_factory=list)
+    thoughts: list[str] = field(default_factory=list)
+    calls: list[tuple[ToolCall, str]] = field(default_factory=list)
+
+    def message(self) -> Message:
+        return Message(
+            self.role,
+            "\n".join(self.texts),
+            tool_call_id=self.call_id,
+            checkpoints=tuple(self.checkpoints),
+            reasoning="\n".join(self.thoughts),
+            tool_calls=tuple(call for call, _ in self.calls),
+        )
+
+
+class Transcript:
+    """What is added goes to the turn that was begun last."""
+
+    def __init__(self) -> None:
+        self._turns: list[_Turn] = []
+
+    def speak(self, role: Speaker, place: str) -> None:
+        """Neighbours with one role are one turn: many templates insist that the roles alternate."""
+        if not self._turns or self._turns[-1].role != role:
+            self._turns.append(_Turn(role, place))
+
+    def answer(self, call_id: str, place: str) -> None:
+        self._turns.append(_Turn("tool", place, call_id))
+
+    def add_text(self, text: str) -> None:
+        if text:
+            turn = self._turns[-1]
+            turn.length += len(text) + bool(turn.texts)
+            turn.texts.append(text)
+
+    def add_reasoning(self, text: str) -> None:
+        if text:
+            self._turns[-1].thoughts.append(text)
+
+    def add_call(self, call: ToolCall, place: str) -> None:
+        self._turns[-1].calls.append((call, place))
+
+    def add_checkpoint(self) -> None:
+        if self._turns:
+            self._turns[-1].checkpoints.append(self._turns[-1].length)
+
+    def put_into(self, options: Options, name: str) -> None:
+        options.set("messages", [turn.message() for turn in self._turns], name)
+        for index, turn in enumerate(self._turns):
+            options.names[f"messages[{index}]"] = turn.place
+            for number, (_, place) in enumerate(turn.calls):
+                options.names[f"messages[{index}].tool_calls[{number}]"] = place
