@@ -39,7 +39,8 @@ class MockHub(ThreadingHTTPServer):
         self.server_close()
 
     def publish(self, repo, folder):
-        self.repos[repo] = {path.name: path.read_bytes() for path in folder.iterdir()}
+        files = (path for path in folder.rglob("*") if path.is_file())
+        self.repos[repo] = {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
     def commit(self, repo):
         return _sha1(repr(sorted((name, _sha1(data)) for name, data in self.repos[repo].items())).encode())

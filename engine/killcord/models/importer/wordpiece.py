@@ -1,5 +1,7 @@
 """BERT's WordPiece vocabulary, as llama.cpp's WPM tokenizer takes it."""
 
+import string
+
 import msgspec
 from gguf import GGUFWriter, TokenType
 
@@ -97,8 +99,8 @@ class WordPiece:
         """WordPiece marks the pieces that continue a word; llama.cpp marks those that start one."""
         refusal, prefix = self._checkpoint.refusal, self._model.continuing_subword_prefix
         for token in file.added_tokens:
-            # llama.cpp looks for added tokens before it normalizes, and would find a plain word inside others.
-            if token.normalized or token.content.isalnum():
+            # llama.cpp normalizes no added token, and takes one without punctuation for a piece of words too.
+            if token.normalized or not any(char in string.punctuation for char in token.content):
                 raise refusal(f"its added token {token.content!r} is normalized, or a plain word")
         tokens, kinds = table.rows()
         for token_id, (text, kind) in enumerate(zip(tokens, kinds, strict=True)):

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
-from gguf import GGUFWriter, quantize
 from gguf import GGMLQuantizationType as Type
+from gguf import GGUFWriter, quantize
 
 from killcord.models.importer.gguf_stream import StreamedTensor, stream_file
 
