@@ -47,8 +47,11 @@ def response(body, status=200):
 
 
 @asynccontextmanager
-async def listening(answer, tls=None):
-    """Gives a URL. `answer(path, body, stream)` writes to the stream, which is then closed."""
+async def listening(answer, tls=None, heads=None):
+    """Gives a URL. `answer(path, body, stream)` writes to the stream, which is then closed.
+
+    `heads` collects each request's header lines.
+    """
 
     async def handle(stream):
         with suppress(trio.BrokenResourceError, h11.RemoteProtocolError):
@@ -58,6 +61,8 @@ async def listening(answer, tls=None):
                     connection.receive_data(await stream.receive_some())
                 elif isinstance(event, h11.Request):
                     path = event.target.decode()
+                    if heads is not None:
+                        heads.append([b": ".join(header).decode() for header in event.headers])
                 elif isinstance(event, h11.Data):
                     body += event.data
                 else:

@@ -1,5 +1,6 @@
 """The client, against answers good and bad."""
 
+import json
 import shutil
 import ssl
 import subprocess
@@ -9,7 +10,8 @@ import trio
 from hypothesis import given
 from hypothesis import strategies as st
 
-from killcord_server.load.client import http1
+from killcord.testing import ScriptedBackend
+from killcord_server.load.client import wire
 from killcord_server.load.client.address import Address
 from killcord_server.load.client.client import Client
 from killcord_server.load.client.errors import RequestFailed
@@ -17,6 +19,8 @@ from killcord_server.load.client.sse import EventSplitter
 from killcord_server.load.client.transcript import Transcript
 from killcord_server.load.client.values import Ask, Message, Usage
 from load.mocks import Peer, events, listening, response
+from load.storm_mocks import Slotted
+from support.serving import serving
 
 ASK = Ask([Message("user", "Hi")], max_tokens=3)
 STREAM = b': ping\n\ndata: {"a":1}\r\n\r\nevent: x\ndata:one\ndata: two\n\ndata: \xe2\x82\xac\n\ndata: cut'
@@ -61,6 +65,23 @@ async def test_only_text_is_timed_and_only_usage_counts_tokens():
     assert (heard.text, len(heard.text_times), heard.usage) == ("so a b c", 2, Usage(9, 4, 2))
 
 
+@pytest.mark.parametrize("streamed", [True, False])
+async def test_anthropics_messages_are_read_like_openais(streamed):
+    peer, chat = Slotted(), [Message("system", "Be brief."), Message("user", "Hi")]
+    async with peer.serve() as url:
+        heard = await Client(Address.parse(url), api="anthropic").ask(Ask(chat, 3), streamed=streamed)
+    (body,) = peer.bodies
+    assert (body["system"], body["messages"]) == ("Be brief.", [{"role": "user", "content": "Hi"}])
+    assert (heard.text, heard.usage) == ("word " * 3, Usage(len(json.dumps(body["messages"])) // 4, 3, 2))
+
+
+async def test_http2_carries_bodies_larger_than_its_window():
+    async with serving(ScriptedBackend()) as server:
+        client = Client(Address.parse(server.url))
+        answer = await client.fetch("/tokenize", {"content": "a" * 100_000}, http2=True)
+    assert len(json.loads(answer)["tokens"]) == 100_000
+
+
 async def test_broken_utf8_from_a_model_is_only_text():
     body = b'{"choices": [{"text": "a\xe2", "finish_reason": "length"}]}'
     assert (await heard_from(response(body), streamed=False)).text == "a\ufffd"
@@ -83,7 +104,7 @@ async def test_broken_utf8_from_a_model_is_only_text():
     ids=lambda value: value if isinstance(value, str) else "",
 )
 async def test_a_bad_answer_is_one_line(raw, message, monkeypatch):
-    monkeypatch.setattr(http1, "MAX_ANSWER_BYTES", 4096)
+    monkeypatch.setattr(wire, "MAX_ANSWER_BYTES", 4096)
     error = await heard_from(raw)
     assert isinstance(error, RequestFailed)
     assert message in str(error)

@@ -1,7 +1,6 @@
 """`killcord bench` as a user calls it."""
 
 import json
-import socket
 import subprocess
 import sys
 
@@ -21,13 +20,6 @@ def call(*arguments):
     app = typer.Typer()
     app.command()(bench)
     return CliRunner().invoke(app, list(map(str, arguments)), env={"COLUMNS": "300"})
-
-
-@pytest.fixture
-def closed_url():
-    with socket.socket() as reserved:
-        reserved.bind(("127.0.0.1", 0))
-        yield f"http://127.0.0.1:{reserved.getsockname()[1]}"
 
 
 async def test_a_run_shows_its_results_and_then_fails_if_a_check_did(tmp_path):

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from killcord_server.load import KEY_VARIABLE
+
 
 def bench(
     urls: Annotated[
@@ -39,6 +41,10 @@ def bench(
         list[str] | None,
         typer.Option("--fields", metavar="LABEL=JSON", help="More fields for that server's requests."),
     ] = None,
+    api_keys: Annotated[
+        list[str] | None,
+        typer.Option("--api-key", metavar="LABEL=KEY", envvar=KEY_VARIABLE, help="That server's API key."),
+    ] = None,
     timeout: Annotated[
         float, typer.Option(max=86400, help="Seconds for one measurement, or one wait for quiet.")
     ] = 600,
@@ -53,6 +59,7 @@ def bench(
         urls,
         hybrids=hybrids or (),
         fields=fields or (),
+        api_keys=api_keys or (),
         workloads=workloads or (),
         baseline=baseline,
         seed=seed,

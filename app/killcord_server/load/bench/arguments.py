@@ -3,14 +3,12 @@
 import secrets
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
-
-import msgspec
 
 from killcord import KillcordError
 from killcord_server.load.bench.plan import Pace, Plan, Target
 from killcord_server.load.bench.workloads import WORKLOADS
 from killcord_server.load.client.address import Address
+from killcord_server.load.terminal import json_object
 
 MAX_TARGETS = 16
 
@@ -20,6 +18,7 @@ def read_plan(
     *,
     hybrids: Sequence[str] = (),
     fields: Sequence[str] = (),
+    api_keys: Sequence[str] = (),
     workloads: Sequence[str] = (),
     baseline: str | None = None,
     seed: int | None = None,
@@ -32,7 +31,10 @@ def read_plan(
     for label, url in _by_label("--hybrid", hybrids, targets):
         targets[label] = replace(targets[label], hybrid=Address.parse(url))
     for label, text in _by_label("--fields", fields, targets):
-        targets[label] = replace(targets[label], fields={**targets[label].fields, **_json_object(text)})
+        targets[label] = replace(targets[label], fields={**targets[label].fields, **json_object(text)})
+    for argument in api_keys:
+        label, key = _labelled_key(argument, targets)
+        targets[label] = replace(targets[label], api_key=key)
     _refuse_twins([target.address for target in targets.values()])
     _refuse_twins([target.hybrid for target in targets.values() if target.hybrid])
     if baseline is not None:
@@ -81,11 +83,14 @@ def _require_label(option: str, label: str, labels: Collection[str]) -> None:
         raise KillcordError(f"{option} needs one of the labels {', '.join(labels)}, not {label!r}")
 
 
-def _json_object(text: str) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(text, type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise KillcordError(f"--fields needs a JSON object: {error}") from None
+def _labelled_key(argument: str, labels: Collection[str]) -> tuple[str, str]:
+    """A key may have "=" in it, and no part of one may reach a message."""
+    label, _, key = argument.partition("=")
+    if label in labels:
+        return label, key
+    if len(labels) > 1:
+        raise KillcordError(f"--api-key needs LABEL=KEY, with one of the labels {', '.join(labels)}")
+    return next(iter(labels)), argument
 
 
 def _refuse_twins(addresses: Sequence[Address]) -> None:

@@ -6,6 +6,7 @@ from html import escape
 
 from killcord_server.load.bench import wording
 from killcord_server.load.bench.results import Report, Row, merit
+from killcord_server.load.terminal import number
 
 # Okabe and Ito's colours, which readers with any common colour blindness can tell apart.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#777777")
@@ -18,6 +19,7 @@ _CHARACTER_WIDTH = 7
 _LINE = 18
 _BAR_HEIGHT = 14
 _GROUP_GAP = 14
+_KEY = "A longer bar is better, so a time is drawn as its inverse. A line spans the runs."
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +37,7 @@ def render_chart(report: Report) -> str:
     left = _MARGIN + _TITLE_WIDTH + _CHARACTER_WIDTH * max(map(len, report.labels))
     shapes = [
         _text(_MARGIN, _MARGIN, caption, bold=True),
-        _text(_MARGIN, _MARGIN + _LINE, "A longer bar is better. A line spans the runs.", _FAINT_INK),
+        _text(_MARGIN, _MARGIN + _LINE, _KEY, _FAINT_INK),
     ]
     top = _MARGIN + 2 * _LINE + _GROUP_GAP
     for title, subtitle, bars in groups:
@@ -59,7 +61,7 @@ def _bars(row: Row, report: Report) -> dict[str, _Bar]:
     bars = {}
     for label, cell in row.cells.items():
         if cell.median:
-            text = f"{wording.number(cell.median)} {row.unit}"
+            text = f"{number(cell.median)} {row.unit}"
             if cell.ratio and label != report.baseline:
                 text += f", {wording.times(cell.ratio)}"
             runs = tuple(merit(sample.figure, row.unit) for sample in cell.samples)
@@ -86,7 +88,8 @@ def _group(bars: Mapping[str, _Bar], left: int, top: int) -> Iterator[str]:
             yield f'<rect x="{left}" y="{y}" {size} fill="{_COLOURS[index % len(_COLOURS)]}"/>'
         if len(bar.runs) > 1:
             start, end = left + min(bar.runs) * scale, left + max(bar.runs) * scale
-            yield f'<path d="M{start:.1f} {y + _BAR_HEIGHT / 2}H{end:.1f}" stroke="{_INK}"/>'
+            span = f"M{start:.1f} {y + _BAR_HEIGHT / 2}m0-3v6v-3H{end:.1f}m0-3v6"  # with a cap at each end
+            yield f'<path d="{span}" fill="none" stroke="{_INK}"/>'
         reach = max((bar.merit, *bar.runs)) * scale
         yield _text(left + reach + 6, y, bar.text, _INK if bar.merit else _FAINT_INK)
 

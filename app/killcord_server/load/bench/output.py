@@ -1,13 +1,10 @@
 """One run as the command line shows it: progress on standard error, the results on standard output."""
 
-import os
 import sys
 from pathlib import Path
 
-import msgspec
-import trio
-
 from killcord import KillcordError
+from killcord_server.load import terminal
 from killcord_server.load.bench import wording
 from killcord_server.load.bench.chart import render_chart
 from killcord_server.load.bench.plan import Plan
@@ -17,17 +14,11 @@ from killcord_server.load.bench.table import render_table
 
 
 def run_and_show(plan: Plan, json_path: Path | None, chart_path: Path | None) -> None:
-    for path in (json_path, chart_path):
-        if path and not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise KillcordError(f"cannot write {path}")  # now, not after an hour of measuring
+    terminal.require_writable(json_path, chart_path)
     print(f"Seed {plan.seed}. Calibrating and warming up.", file=sys.stderr)
     race = Race(plan, lambda trial: print(wording.trial_line(trial, plan.repeats), file=sys.stderr))
     try:
-        trio.run(race.run)
-    except BaseExceptionGroup as group:
-        if group.subgroup(KeyboardInterrupt):  # Ctrl-C inside a nursery
-            raise KeyboardInterrupt from None
-        raise
+        terminal.run_until_interrupted(race.run)
     finally:
         if race.trials:
             _show(race.report(), json_path, chart_path)
@@ -38,10 +29,7 @@ def run_and_show(plan: Plan, json_path: Path | None, chart_path: Path | None) ->
 
 def _show(report: Report, json_path: Path | None, chart_path: Path | None) -> None:
     print(render_table(report), flush=True)
-    try:
-        if json_path:
-            json_path.write_bytes(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
-        if chart_path:
-            chart_path.write_text(render_chart(report), encoding="utf-8")
-    except OSError as error:
-        raise KillcordError(f"cannot write the results: {error}") from None
+    if json_path:
+        terminal.write_result(json_path, terminal.json_text(report))
+    if chart_path:
+        terminal.write_result(chart_path, render_chart(report))

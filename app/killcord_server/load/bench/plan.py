@@ -15,6 +15,7 @@ class Target:
     address: Address
     hybrid: Address | None = None
     fields: Mapping[str, Any] = field(default_factory=dict)
+    api_key: str | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

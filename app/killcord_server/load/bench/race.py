@@ -11,6 +11,7 @@ from killcord_server.load.bench.results import Miss, Report, ServerFacts, Trial,
 from killcord_server.load.bench.subject import Subject
 from killcord_server.load.bench.workloads import WORKLOADS
 from killcord_server.load.bench.workloads.stage import Sample, Stage
+from killcord_server.load.client.client import Client
 from killcord_server.load.client.errors import Refused, RequestFailed
 from killcord_server.load.text.writer import Writer
 
@@ -54,10 +55,10 @@ class Race:
     async def _prepare(self, target: Target, hybrid: bool) -> None:
         if (address := target.hybrid if hybrid else target.address) is None:
             return
-        pace = self._plan.pace
+        pace, client = self._plan.pace, Client(address, target.fields, api_key=target.api_key)
         try:
             with trio.fail_after(pace.limit_seconds):
-                subject = await Subject.prepare(address, target.fields, pace.poll_seconds)
+                subject = await Subject.prepare(client, pace.poll_seconds)
         except RequestFailed as error:
             raise KillcordError(f"{target.label}: {error}") from None
         except trio.TooSlowError:

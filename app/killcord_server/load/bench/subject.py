@@ -1,15 +1,14 @@
 """A server under test, and the checks that every counted reply must pass."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn, Self
+from typing import NoReturn, Self
 
 import trio
 
 from killcord import KillcordError
 from killcord_server.load.bench.quiet import QuietWatch
 from killcord_server.load.client import insight
-from killcord_server.load.client.address import Address
 from killcord_server.load.client.client import Client
 from killcord_server.load.client.transcript import Transcript
 from killcord_server.load.client.values import Ask, Message, Usage
@@ -40,11 +39,9 @@ class Subject:
     streams_usage: bool
 
     @classmethod
-    async def prepare(cls, address: Address, fields: Mapping[str, Any], poll_seconds: float) -> Self:
+    async def prepare(cls, client: Client, poll_seconds: float) -> Self:
         """Every server gets these same requests, which also warm it up."""
-        client = Client(address, fields)
-        if "model" not in fields and (model := await insight.model_name(client)):
-            client.fields["model"] = model
+        await insight.choose_model(client)
         ruler = await calibrate(client)
         greeting = await client.ask(Ask([Message("user", "Good morning.")], max_tokens=16), streamed=True)
         quiet = QuietWatch(client, poll_seconds)

@@ -1,33 +1,21 @@
 """A report as text."""
 
-import io
 from collections.abc import Iterator
 
 import rich.box
-import rich.console
 import rich.table
 
 from killcord_server.load.bench import wording
 from killcord_server.load.bench.results import Cell, Report
+from killcord_server.load.terminal import number, plain_text
 
-_NEVER_WRAP = 10_000
 _SAME_TOKENIZER = 0.02
 
 
 def render_table(report: Report) -> str:
     """The tables are Markdown, so that they can be pasted."""
-    text = io.StringIO()
-    console = rich.console.Console(
-        file=text, width=_NEVER_WRAP, markup=False, emoji=False, color_system=None, force_jupyter=False
-    )
-    console.print(wording.caption(report))
-    for table in (_figures(report), _details(report)):
-        if table.row_count:
-            console.print(table)
-    for note in _notes(report):
-        console.print(note)
-    lines = "\n".join(line.rstrip() for line in text.getvalue().splitlines())
-    return lines.replace("\n\n\n", "\n\n").rstrip()
+    tables = [table for table in (_figures(report), _details(report)) if table.row_count]
+    return plain_text([wording.caption(report), *tables, *_notes(report)])
 
 
 def _table(report: Report, subject: str) -> rich.table.Table:
@@ -51,7 +39,7 @@ def _figures(report: Report) -> rich.table.Table:
 def _cell(cell: Cell, with_ratio: bool) -> str:
     if cell.miss:
         return cell.miss.kind
-    parts = [wording.number(cell.median or 0)]
+    parts = [number(cell.median or 0)]
     if cell.spread is not None:
         parts.append(f"({cell.spread:.0%})")
     if with_ratio and cell.ratio:
@@ -64,7 +52,7 @@ def _details(report: Report) -> rich.table.Table:
     for name, row in report.workloads.items():
         details = [cell.details for cell in row.cells.values()]
         for key in dict.fromkeys(key for known in sorted(details, key=len, reverse=True) for key in known):
-            values = [wording.number(known[key]) if key in known else "-" for known in details]
+            values = [number(known[key]) if key in known else "-" for known in details]
             table.add_row(name, key.replace("_", " "), *values)
     return table
 

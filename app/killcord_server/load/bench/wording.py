@@ -1,16 +1,8 @@
 """How figures are spelled, in the table, the chart and the progress lines alike."""
 
-import math
-
 from killcord_server.load.bench.results import Mean, Miss, Report, Trial
 from killcord_server.load.bench.workloads import WORKLOADS
-
-
-def number(value: float) -> str:
-    """Three significant digits, and every digit of a count."""
-    if value == round(value):
-        return f"{value:,.0f}"
-    return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value))))}f}"
+from killcord_server.load.terminal import number
 
 
 def times(ratio: float) -> str:

@@ -6,11 +6,31 @@ _LONGEST_QUOTE = 200
 
 
 class RequestFailed(KillcordError):
-    """The connection broke, or the answer was an error or could not be read."""
+    """The answer could not be read, or is one of the cases below. Failures are counted by `cause`."""
+
+    cause = "bad answer"
 
 
 class Unreachable(RequestFailed):
     """No connection could be made."""
+
+    cause = "unreachable"
+
+
+class CutShort(RequestFailed):
+    """The connection or the reply ended too soon."""
+
+    cause = "cut short"
+
+
+class ErrorReported(RequestFailed):
+    """The server sent an error after a status of 200."""
+
+    cause = "error event"
+
+
+class TimedOut(RequestFailed):
+    cause = "timeout"
 
 
 class Refused(RequestFailed):
@@ -19,6 +39,7 @@ class Refused(RequestFailed):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(f"HTTP {status}: {quoted(message)}".removesuffix(": "))
         self.status = status
+        self.cause = f"HTTP {status}"
 
 
 def quoted(text: str) -> str:

@@ -22,6 +22,8 @@ class _Status(msgspec.Struct):
     running: int
     waiting: int
     totals: dict[str, Any] = {}
+    process: dict[str, Any] = {}
+    most_steps_after_cancel: int | None = None
 
 
 class _Slot(msgspec.Struct):
@@ -44,10 +46,11 @@ class _Tokens(msgspec.Struct):
     tokens: list[int]
 
 
-async def model_name(client: Client) -> str | None:
-    with suppress(RequestFailed, IndexError):
-        return (await client.fetch_json("/v1/models", _Models)).data[0].id
-    return None
+async def choose_model(client: Client) -> None:
+    """The first that the server lists, unless the client's fields name one."""
+    if "model" not in client.fields:
+        with suppress(RequestFailed, IndexError):
+            client.fields["model"] = (await client.fetch_json("/v1/models", _Models)).data[0].id
 
 
 async def live_requests(client: Client) -> int | None:
@@ -63,11 +66,12 @@ async def live_requests(client: Client) -> int | None:
     return None
 
 
-async def totals(client: Client) -> dict[str, int]:
-    """Killcord's counts since it started."""
+async def figures(client: Client) -> dict[str, int]:
+    """Killcord's load, its counts since it started and what its process holds, as far as it has them."""
     with suppress(RequestFailed):
         status = await client.fetch_json("/status", _Status)
-        return {name: count for name, count in status.totals.items() if isinstance(count, int)}
+        known = status.totals | status.process | msgspec.structs.asdict(status)
+        return {name: count for name, count in known.items() if isinstance(count, int)}
     return {}
 
 

@@ -1,13 +1,11 @@
 """OpenAI's chat and text completions, from the client's side. No I/O."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
-from killcord_server.load.client.errors import RequestFailed, quoted
+from killcord_server.load.client.decoding import error_message, read_json
 from killcord_server.load.client.values import Ask, Part, Usage
-
-_Shape = TypeVar("_Shape")
 
 
 class _Content(msgspec.Struct):
@@ -44,6 +42,10 @@ class _Answer(msgspec.Struct):
     error: Any = None
 
 
+def headers_of(api_key: str | None) -> dict[str, str]:
+    return {"authorization": f"Bearer {api_key}"} if api_key else {}
+
+
 def path_of(ask: Ask) -> str:
     return "/v1/completions" if isinstance(ask.prompt, str) else "/v1/chat/completions"
 
@@ -52,15 +54,9 @@ def body_of(ask: Ask, streamed: bool) -> dict[str, Any]:
     body: dict[str, Any] = {
         "prompt" if isinstance(ask.prompt, str) else "messages": ask.prompt,
         "max_tokens": ask.max_tokens,
-        "seed": ask.seed,
         "temperature": ask.temperature,
-        "top_k": ask.top_k,
-        "top_p": ask.top_p,
-        "min_p": ask.min_p,
     }
-    if ask.schema is None:
-        body["ignore_eos"] = True
-    else:
+    if ask.schema is not None:
         schema = {"name": "record", "strict": True, "schema": ask.schema}
         body["response_format"] = {"type": "json_schema", "json_schema": schema}
     if streamed:
@@ -73,26 +69,11 @@ def read_part(data: bytes) -> Part:
         return Part()
     answer = read_json(data, _Answer)
     if answer.error:
-        raise RequestFailed(f"the server reported an error: {quoted(error_message(data))}")
+        return Part(error=error_message(data))
     choice = answer.choices[0] if answer.choices else _Choice()
     said = choice.delta or choice.message or _Content(choice.text)
     text = (said.reasoning_content or said.reasoning or "") + (said.content or "")
     return Part(text, bool(choice.finish_reason), _usage(answer))
-
-
-def error_message(data: bytes) -> str:
-    try:
-        return str(read_json(data, _Answer).error["message"])
-    except (RequestFailed, TypeError, KeyError):
-        return data.decode(errors="replace")
-
-
-def read_json(data: bytes, shape: type[_Shape]) -> _Shape:
-    try:
-        # Some servers pass on a model's broken UTF-8 as it is.
-        return msgspec.json.decode(data.decode(errors="replace"), type=shape)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise RequestFailed(f"the answer is not the JSON expected: {quoted(str(error))}") from None
 
 
 def _usage(answer: _Answer) -> Usage | None:

@@ -1,5 +1,7 @@
 """What has been heard of one reply, and when. It can be read while the reply runs, or after a hang-up."""
 
+from dataclasses import replace
+
 import trio
 
 from killcord_server.load.client.errors import RequestFailed
@@ -8,6 +10,8 @@ from killcord_server.load.client.values import Part, Usage
 
 class Transcript:
     def __init__(self) -> None:
+        self.status: int | None = None
+        self.headers: dict[str, str] = {}
         self.text = ""
         self.text_times: list[float] = []  # not a count of tokens: one part can hold several
         self.finished = False
@@ -16,7 +20,10 @@ class Transcript:
 
     def add(self, part: Part) -> None:
         self.finished |= part.finished
-        self.usage = part.usage or self.usage
+        if part.usage and self.usage and not part.usage.prompt_tokens:  # Anthropic tells the prompt's first
+            self.usage = replace(self.usage, completion_tokens=part.usage.completion_tokens)
+        else:
+            self.usage = part.usage or self.usage
         if part.text:
             self.text += part.text
             self.text_times.append(trio.current_time())

@@ -21,7 +21,7 @@ async def fanout(stage: Stage) -> Sample:
     subject, writer = stage.subject, stage.writer
     system = Message("system", writer.prose(_FANOUT_SYSTEM_TOKENS))
     chats = [[system, Message("user", writer.question())] for _ in range(_FANOUT_QUESTIONS)]
-    before = await insight.totals(subject.client)
+    before = await insight.figures(subject.client)
     replies, seconds = await subject.replies_at_once([writer.ask(c, _FANOUT_REPLY_TOKENS) for c in chats])
     subject.check_cold(min(replies, key=lambda reply: reply.usage.cached_tokens or 0))
     return Sample(seconds, await _account(subject, chats, replies, before))
@@ -31,7 +31,7 @@ async def agent(stage: Stage) -> Sample:
     subject = stage.subject
     chats = agent_script(stage.writer)
     asks = [stage.writer.ask(chat, _AGENT_REPLY_TOKENS) for chat in chats]
-    before = await insight.totals(subject.client)
+    before = await insight.figures(subject.client)
     start = trio.current_time()
     replies = [await subject.reply(ask) for ask in asks]
     seconds = trio.current_time() - start
@@ -53,7 +53,7 @@ def fewest_tokens(prompts: Sequence[Sequence[int]]) -> int:
 async def _account(
     subject: Subject, chats: Sequence[Chat], replies: Sequence[Reply], before: dict[str, int]
 ) -> dict[str, float]:
-    after = await insight.totals(subject.client)
+    after = await insight.figures(subject.client)
     sent = sum(reply.usage.prompt_tokens for reply in replies)
     cached = [reply.usage.cached_tokens for reply in replies if reply.usage.cached_tokens is not None]
     account: dict[str, float] = {"prompt_tokens_sent": sent}

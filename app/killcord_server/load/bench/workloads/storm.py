@@ -1,7 +1,6 @@
 """Patient clients among others that keep giving up."""
 
 from collections import Counter
-from dataclasses import dataclass
 from http import HTTPStatus
 
 import trio
@@ -9,7 +8,7 @@ import trio
 from killcord_server.load.bench.subject import Subject
 from killcord_server.load.bench.workloads.stage import Sample, Stage
 from killcord_server.load.client.errors import Refused
-from killcord_server.load.client.values import Ask
+from killcord_server.load.leaving import Leaver, arrival_seconds, come_and_go
 from killcord_server.load.text.writer import Writer
 
 _PATIENTS = 2
@@ -26,14 +25,6 @@ _LONGEST_STORM = 4
 _SHEDDING = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
 
 
-@dataclass(frozen=True, slots=True)
-class _Leaver:
-    arrival_seconds: float
-    patience_seconds: float
-    streamed: bool
-    ask: Ask
-
-
 async def storm(stage: Stage) -> Sample:
     subject, writer, seconds = stage.subject, stage.writer, stage.pace.storm_seconds
     count = round(seconds * _LONGEST_STORM * _LEAVERS_A_SECOND)
@@ -41,30 +32,28 @@ async def storm(stage: Stage) -> Sample:
     undisturbed = await _patient_rate(subject, writer.fork("calm"), seconds * _CALM_SHARE)
     tally = Counter(leavers_sent=0, leavers_refused=0)
 
-    async def come_and_go(leaver: _Leaver) -> None:
-        await trio.sleep(leaver.arrival_seconds)
+    async def visit(arrival: float, leaver: Leaver) -> None:
+        await trio.sleep(arrival)
         tally["leavers_sent"] += 1
         try:
-            with trio.move_on_after(leaver.patience_seconds):
-                await subject.client.ask(leaver.ask, streamed=leaver.streamed)
+            await come_and_go(subject.client, leaver)
         except Refused as refusal:
             if refusal.status not in _SHEDDING:
                 raise
             tally["leavers_refused"] += 1
 
     async with trio.open_nursery() as nursery:
-        for leaver in leavers:
-            nursery.start_soon(come_and_go, leaver)
+        for arrival, leaver in leavers:
+            nursery.start_soon(visit, arrival, leaver)
         rate = await _patient_rate(subject, writer.fork("storm"), seconds)
         nursery.cancel_scope.cancel()
     calm = {"undisturbed_tokens_per_second": undisturbed, "share_of_undisturbed": rate / undisturbed}
     return Sample(rate, {**calm, **tally})
 
 
-def _draw_leaver(writer: Writer, index: int) -> _Leaver:
+def _draw_leaver(writer: Writer, index: int) -> tuple[float, Leaver]:
     chance = writer.chance
-    return _Leaver(
-        arrival_seconds=(index + chance.random()) / _LEAVERS_A_SECOND,
+    return arrival_seconds(index, _LEAVERS_A_SECOND, chance), Leaver(
         patience_seconds=chance.uniform(*_PATIENCE_SECONDS),
         streamed=index % 2 == 0,
         ask=writer.long_ask(chance.randint(*_LEAVER_PROMPT_TOKENS), _LEAVER_REPLY_TOKENS),

@@ -1,0 +1,71 @@
+"""What the two commands do alike: read JSON arguments, run, spell numbers, draw tables and write files."""
+
+import io
+import math
+import os
+from collections.abc import Awaitable, Callable, Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+import rich.console
+import rich.table
+import trio
+
+from killcord import KillcordError
+
+_Result = TypeVar("_Result")
+_NEVER_WRAP = 10_000
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise KillcordError(f"--fields needs a JSON object: {error}") from None
+
+
+def run_until_interrupted(main: Callable[[], Awaitable[_Result]]) -> _Result:
+    try:
+        return trio.run(main)
+    except BaseExceptionGroup as group:
+        if group.subgroup(KeyboardInterrupt):  # Ctrl-C inside a nursery
+            raise KeyboardInterrupt from None
+        raise
+
+
+def number(value: float) -> str:
+    """Three significant digits, and every digit of a count."""
+    if value == round(value):
+        return f"{value:,.0f}"
+    return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value))))}f}"
+
+
+def plain_text(blocks: Iterable[str | rich.table.Table]) -> str:
+    """Nothing in the blocks is taken for markup."""
+    text = io.StringIO()
+    console = rich.console.Console(
+        file=text, width=_NEVER_WRAP, markup=False, emoji=False, color_system=None, force_jupyter=False
+    )
+    for block in blocks:
+        console.print(block)
+    lines = "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+    return lines.replace("\n\n\n", "\n\n").rstrip()
+
+
+def require_writable(*paths: Path | None) -> None:
+    """Now, not after an hour of measuring."""
+    for path in paths:
+        if path and not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise KillcordError(f"cannot write {path}")
+
+
+def json_text(report: object) -> str:
+    return msgspec.json.format(msgspec.json.encode(report)).decode() + "\n"
+
+
+def write_result(path: Path, text: str) -> None:
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise KillcordError(f"cannot write the results: {error}") from None
