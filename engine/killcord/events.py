@@ -71,7 +71,7 @@ class Reasoning:
 
 @dataclass(frozen=True, slots=True)
 class ToolCallStarted:
-    """`index` counts the choice's calls. Until this call is finished, only its arguments follow."""
+    """`index` counts the choice's calls. Its arguments follow. Any other event ends the call."""
 
     choice: int
     index: int
@@ -90,7 +90,7 @@ class ToolArguments:
 
 @dataclass(frozen=True, slots=True)
 class ToolCallFinished:
-    """Never comes for a call that was cut short."""
+    """Never comes for a call that was cut short or is malformed. A malformed one follows as `Text`."""
 
     choice: int
     index: int

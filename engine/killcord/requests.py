@@ -7,10 +7,9 @@ from numbers import Integral
 from typing import Any, Self
 
 from killcord.chat.messages import Message, read_messages
-from killcord.chat.outputs import Output
-from killcord.chat.tools import Tool, ToolChoice
-from killcord.checks import not_integer, not_number, not_offsets, not_text
-from killcord.errors import InvalidRequest
+from killcord.chat.outputs import Output, read_output
+from killcord.chat.tools import Tool, ToolChoice, read_tool_choice, read_tools
+from killcord.checks import json_object, not_flag, not_integer, not_number, not_offsets, not_text, refuse
 
 MAX_CHOICES = 128
 MAX_ALTERNATIVES = 20
@@ -18,6 +17,18 @@ MAX_BIASES = 32_768
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_NAMESPACE_LENGTH = 1024
+MAX_OPTIONS_SIZE = 256 * 1024
+_OWN_VARIABLES = frozenset(
+    {
+        "messages",
+        "tools",
+        "add_generation_prompt",
+        "bos_token",
+        "eos_token",
+        "raise_exception",
+        "strftime_now",
+    }
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +72,7 @@ class Request:
         )
         # Copied, since the worker thread reads it later.
         object.__setattr__(self, "logit_bias", dict(self.logit_bias or {}))
+        object.__setattr__(self, "output", read_output(self.output))
 
     @property
     def size(self) -> int:
@@ -87,14 +99,45 @@ class ChatRequest(Request):
     continue_last: bool = False
     template_options: Mapping[str, Any] = field(default_factory=dict)
     conversation: tuple[Message, ...] = field(init=False, repr=False, compare=False)
+    functions: tuple[Tool, ...] = field(init=False, repr=False, compare=False)  # the tools, checked
 
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "conversation", read_messages(self.messages))
+        object.__setattr__(self, "functions", read_tools(self.tools))
+        object.__setattr__(self, "tool_choice", read_tool_choice(self.tool_choice, self.functions))
+        given = {} if self.template_options is None else self.template_options
+        options = json_object(given, "template_options", MAX_OPTIONS_SIZE)
+        object.__setattr__(self, "template_options", options)
+        taken = sorted(options.keys() & _OWN_VARIABLES)
+        _refuse(
+            parallel_tool_calls=not_flag(self.parallel_tool_calls),
+            reasoning=self.reasoning is not None and not_flag(self.reasoning),
+            reasoning_effort=self.reasoning_effort is not None and _not_effort(self.reasoning_effort),
+            reasoning_budget=self.reasoning_budget is not None and not_integer(self.reasoning_budget, 0),
+            continue_last=not_flag(self.continue_last) or (self.continue_last and self._not_continuable()),
+            template_options=bool(taken) and f"cannot set {', '.join(taken)}",
+        )
 
     @property
     def size(self) -> int:
-        return sum(message.size for message in self.conversation)
+        options = len(str(self.template_options)) if self.template_options else 0
+        return sum(m.size for m in self.conversation) + sum(tool.size for tool in self.functions) + options
+
+    @property
+    def wants_reasoning(self) -> bool | None:
+        """What its three fields come to. None leaves it to the template."""
+        if self.reasoning is False or self.reasoning_budget == 0:
+            return False
+        if self.reasoning is None and self.reasoning_effort is not None:
+            return self.reasoning_effort != "none"
+        return self.reasoning
+
+    def _not_continuable(self) -> str | None:
+        last = self.conversation[-1]
+        if last.role != "assistant" or last.tool_calls or len(self.conversation) < 2:
+            return "needs a last message from the assistant, with no tool calls, and a message before it"
+        return "cannot go with an output, which is a whole answer" if self.output and last.content else None
 
 
 @dataclass(frozen=True)
@@ -130,8 +173,12 @@ class CompletionRequest(Request):
 
 def _refuse(**complaints: str | bool | None) -> None:
     for name, complaint in complaints.items():
-        if complaint:
-            raise InvalidRequest(f"{name} {complaint}", name)
+        refuse(name, complaint)
+
+
+def _not_effort(value: object) -> str | None:
+    is_word = isinstance(value, str) and value.isascii() and value.isalpha() and len(value) <= 32
+    return None if is_word else "must be a word such as 'low', 'medium' or 'high'"
 
 
 def _as_tuple(value: object) -> tuple[object, ...]:

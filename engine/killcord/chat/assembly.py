@@ -4,6 +4,7 @@ import codecs
 from collections import deque
 
 from killcord.backend.protocol import Tokenizer
+from killcord.chat.parsing import Parser
 from killcord.chat.prepared import Prepared
 from killcord.chat.stops import CycleWatch, StopStrings
 from killcord.events import Event, FinishCause, Finished, Logprob, Text, Usage
@@ -36,22 +37,37 @@ class Assembler:
         self._unsent: deque[tuple[int, Logprob]] = deque()
         self._decoded = 0
         self._sent = 0
+        self._spellings = prepared.spellings
+        self._parser = prepared.expected and Parser(prepared.expected, choice, unique)
+        # With a parser they first wait, with their token's span, to see whether it is part of the answer.
+        self._unplaced: deque[tuple[int, int, Logprob]] = deque()
+        self._answered = 0
+        self._reasoning_tokens = 0
 
     def feed(self, sample: Sample, last: FinishCause | None) -> None:
         """`last` is set when the worker will sample no more. The text itself may end the choice sooner."""
         self.tokens.append(sample.token)
-        piece = b"" if last == "end_of_turn" else self._tokenizer.piece(sample.token)
+        token = sample.token
+        piece = b"" if last == "end_of_turn" else self._spellings.get(token) or self._tokenizer.piece(token)
+        if last is None and self._cycles is not None and self._cycles.feed(token):
+            last = "repetition"
+        text = self._utf8.decode(piece, final=last is not None)
+        start = self._decoded
+        self._decoded += len(text)
         if sample.logprob is not None and last != "end_of_turn":
             others = tuple(
-                Logprob(token, self._tokenizer.piece(token), p) for token, p in sample.alternatives
+                Logprob(other, self._tokenizer.piece(other), p) for other, p in sample.alternatives
             )
-            self._unsent.append((self._decoded, Logprob(sample.token, piece, sample.logprob, others)))
-        if last is None and self._cycles is not None and self._cycles.feed(sample.token):
-            last = "repetition"
+            logprob = Logprob(token, piece, sample.logprob, others)
+            if self._parser:
+                self._unplaced.append((start, max(self._decoded, start + 1), logprob))
+            else:
+                self._unsent.append((start, logprob))
 
-        text = self._utf8.decode(piece, final=last is not None)
-        self._decoded += len(text)
-        text = self._stops.feed(text)
+        if self._parser:
+            text, last = "", self._parse(self._parser, text, last)
+        else:
+            text = self._stops.feed(text)
         if self._stops.matched is not None:
             self._send(text)
             self._finish("stop_string")
@@ -60,6 +76,34 @@ class Assembler:
             self._finish(last)
         else:
             self._send(text)
+
+    def _parse(self, parser: Parser, text: str, last: FinishCause | None) -> FinishCause | None:
+        was_reasoning = parser.reasoning
+        events = parser.feed(text)
+        if parser.reasoning and not was_reasoning and not self.events:
+            self._reasoning_tokens = len(self.tokens)  # the opening marker may have taken several
+        elif (was_reasoning or parser.reasoning) and last != "end_of_turn":
+            self._reasoning_tokens += 1
+        if last is not None:
+            events += parser.end(cut=last != "end_of_turn")
+        for event, end in events:
+            if isinstance(event, Text):
+                self._answer(event.text, end)
+                if self._stops.matched is not None:
+                    break
+            else:
+                self._send(self._stops.flush())
+                self.events.append(event)
+        return "tool_calls" if parser.overran or (last == "end_of_turn" and parser.finished_calls) else last
+
+    def _answer(self, text: str, end: int) -> None:
+        start = end - len(text)
+        while self._unplaced and self._unplaced[0][0] < end:
+            token_start, token_end, logprob = self._unplaced.popleft()
+            if token_end > start:
+                self._unsent.append((self._answered + max(0, token_start - start), logprob))
+        self._answered += len(text)
+        self._send(self._stops.feed(text))
 
     def _send(self, text: str, *, all_logprobs: bool = False) -> None:
         self._sent += len(text)
@@ -72,7 +116,7 @@ class Assembler:
     def _finish(self, cause: FinishCause) -> None:
         sequence = self._sequence
         assert sequence.report
-        usage = Usage(sequence.prompt_length, len(self.tokens), sequence.cached)
+        usage = Usage(sequence.prompt_length, len(self.tokens), sequence.cached, self._reasoning_tokens)
         self.finished = Finished(
             self._choice, cause, tuple(self.tokens), usage, sequence.report, self._stops.matched
         )

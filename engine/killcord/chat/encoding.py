@@ -24,12 +24,11 @@ class Encoding:
         self._tokenizer = tokenizer
         self._spellings = {marker.token: marker.text.encode() for marker in tokenizer.markers}
 
-    def encode(self, text: str, poll: Poll, *, add_bos: bool = True) -> Layout:
+    def encode(self, text: str, poll: Poll, *, add_bos: bool = True, after: After = "nothing") -> Layout:
         bos = self._tokenizer.added_bos if add_bos else None
         opening = next(self.markers.split(text[:STRETCH]), None)
         written = isinstance(opening, Marker) and opening.token == bos
         layout = Layout(self._tokenizer.piece, [] if bos is None or written else [bos])
-        after: After = "nothing"
         for part in self.markers.split(text):
             for piece in (part,) if isinstance(part, Marker) else _stretches(part):
                 poll(len(layout.ids))

@@ -1,5 +1,6 @@
 """Where a conversation's messages lie among the tokens of its prompt."""
 
+import json
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ from killcord.backend.protocol import Marker, Tokens
 from killcord.chat.messages import Message
 
 _TAIL = 48  # characters by which a content is still found when the template has cut its start
+_NEAR = 256  # more characters than a template writes between two parts of a turn
+_TRIES = 64
 _LOOSE_END = 4  # last tokens of a raw prompt, which may be tokenised differently once more text follows
 
 
@@ -31,6 +34,14 @@ class Prompt:
         """None before the first message, and in the opening of the reply."""
         index = bisect_right(self.message_starts, token) - 1
         return index if index >= 0 and token < self.reply_start else None
+
+
+@dataclass(frozen=True, slots=True)
+class Landmarks:
+    """How a message's reasoning and calls show in a prompt."""
+
+    before_reasoning: str = ""
+    calls: tuple[str, ...] = ()  # each one's name and arguments
 
 
 class Layout:
@@ -64,30 +75,46 @@ class Layout:
         size = len(self._texts[index][:inside].encode())
         return self._token_starts[index] + bisect_right(self._byte_ends[index], size)
 
-    def conversation(self, tokens: Tokens, messages: Sequence[Message]) -> Prompt:
+    def conversation(
+        self,
+        tokens: Tokens,
+        messages: Sequence[Message],
+        landmarks: Callable[[Message], Landmarks],
+        reply_length: int,
+    ) -> Prompt:
         """Templates do not say where messages begin, so look for each content in turn.
 
         A message begins at the last marker before its content. A wrong guess costs reuse, never correctness.
+        The last `reply_length` characters already belong to the reply.
         """
         text, cursor = "".join(self._texts), 0
+        text = text[: len(text) - reply_length]
+        first_turn = next((message for message in messages if message.role != "system"), None)
         starts: list[int] = []
         hints: list[int] = []
         hinted_ends: list[int] = []
         for index, message in enumerate(messages):
-            content = message.content.strip()
-            found = text.find(content, cursor)
-            if found < 0:
-                content = content[-_TAIL:]
-                found = text.find(content, cursor)
-            if found < 0:
-                content, found = "", cursor
-            starts.append(self._turn_start(cursor, found, found))
-            cursor = found + len(content)
+            marks = landmarks(message) if message.reasoning or message.tool_calls else Landmarks()
+            low, beginnings = cursor, []
+            if (at := _find_reasoning(text, cursor, message.reasoning.strip(), marks)) >= 0:
+                beginnings.append(at)
+                cursor = text.find(message.reasoning.strip(), at + len(marks.before_reasoning))
+                cursor += len(message.reasoning.strip())
+            found, length = self._find_content(text, cursor, message.content.strip(), message is first_turn)
+            beginnings += [found] if length else []
+            cursor = found + length
             end = len(message.content.rstrip())
             hints += (
                 self.token_at(max(found, cursor - (end - at))) for at in message.checkpoints if at < end
             )
             hinted_ends += [index + 1] if any(at >= end for at in message.checkpoints) else []
+            for part in marks.calls:
+                # By its end, since templates differ in how they write values.
+                if (at := text.find(part[-_TAIL:], cursor, cursor + len(part) + _NEAR)) >= 0 and part:
+                    beginnings.append(at)
+                    cursor = at + len(part[-_TAIL:])
+            beginning = min(beginnings, default=found)
+            starts.append(self._turn_start(low, beginning, beginning if length else low))
 
         last = len(tokens) - 1
         starts = [min(start, last) for start in (*starts, self._turn_start(cursor, len(text), cursor))]
@@ -97,8 +124,40 @@ class Layout:
             tokens, starts[-1], tuple(starts[:-1]), max(users, default=0), tuple(min(h, last) for h in hints)
         )
 
+    def _find_content(self, text: str, cursor: int, content: str, after_tools: bool) -> tuple[int, int]:
+        """Where it is, and how long there. Some templates write it as a JSON string."""
+        for spelling in (content, json.dumps(content, ensure_ascii=False)[1:-1], content[-_TAIL:]):
+            if (found := text.find(spelling, cursor)) >= 0:
+                return self._ending_a_turn(text, found, spelling) if after_tools else found, len(spelling)
+        return cursor, 0
+
+    def _ending_a_turn(self, text: str, first: int, content: str) -> int:
+        """A short message may well occur in the description of the tools before it."""
+        found = first
+        for _ in range(_TRIES if content else 0):
+            end = found + len(content)
+            index = bisect_right(self._marker_starts, end - 1)
+            marker = self._marker_starts[index] if index < len(self._marker_starts) else len(text)
+            if text.startswith("\n\n", end) or not text[end : min(marker, end + _NEAR)].strip():
+                return found
+            if (found := text.find(content, end)) < 0:
+                break
+        return first
+
     def _turn_start(self, low: int, high: int, otherwise: int) -> int:
         index = bisect_right(self._marker_starts, high) - 1
         return self.token_at(
             self._marker_starts[index] if index >= 0 and self._marker_starts[index] >= low else otherwise
         )
+
+
+def _find_reasoning(text: str, cursor: int, reasoning: str, marks: Landmarks) -> int:
+    """Where its opening marker is. Negative if the template left it out, as most do with old reasoning."""
+    opening = marks.before_reasoning
+    at = text.find(opening, cursor, cursor + _NEAR) if opening and reasoning else -1
+    inside = at + len(opening)
+    return (
+        at
+        if at >= 0 and text[inside : inside + len(reasoning) + _NEAR].lstrip().startswith(reasoning)
+        else -1
+    )

@@ -7,6 +7,7 @@ is half a surrogate pair, which no accepted request contains, so it cannot be ty
 
 import re
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from killcord.backend.protocol import Marker
 
@@ -20,6 +21,18 @@ def _any_of(texts: Iterable[str]) -> str:
 
 def unescape(text: str) -> str:
     return text.replace(_SENTINEL, "")
+
+
+def as_unique(text: str) -> str:
+    """The same text in the prompt, but equal to nothing that a template compares it with."""
+    return text + _SENTINEL
+
+
+class _Escaped(str):
+    """Templates print lists and dicts with `repr`, which would spell the sentinel out and bare the marker."""
+
+    def __repr__(self) -> str:
+        return "'" + _SENTINEL.join(repr(part)[1:-1] for part in self.split(_SENTINEL)) + "'"
 
 
 class Markers:
@@ -41,10 +54,26 @@ class Markers:
         could_begin = rf"(?={openings}|(?:{initials})\s*\Z)"
         self._escapable = re.compile(could_begin)
         self._escapable_from_model = re.compile(f"{could_begin}(?!{visible})")
+        self._tag_names = {text[1:-1].lstrip("/") for text in self._by_text if text[0] + text[-1] == "<>"}
 
     def escape(self, text: str, *, from_model: bool = False) -> str:
         """Visible markers in the model's own turns, such as `<think>`, stay what it wrote."""
         return (self._escapable_from_model if from_model else self._escapable).sub(_SENTINEL, text)
+
+    def escape_all(self, value: Any) -> Any:
+        """Every string in a JSON value."""
+        if isinstance(value, dict):
+            return {self._escape_key(key): self.escape_all(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self.escape_all, value))
+        if isinstance(value, str) and (escaped := self.escape(value)) != value:
+            return _Escaped(escaped)
+        return value
+
+    def _escape_key(self, key: str) -> Any:
+        # Some templates make a tag of each key.
+        is_tag = key.partition(">")[0].lstrip("/") in self._tag_names
+        return _Escaped(_SENTINEL + self.escape(key)) if is_tag else self.escape_all(key)
 
     def split(self, rendered: str) -> Iterator[Marker | str]:
         """Yield markers, and plain text cut so that the tokenizer finds no marker in any one piece."""

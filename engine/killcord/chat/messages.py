@@ -2,12 +2,12 @@
 
 import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, Literal, get_args
 
-from killcord.chat.tools import ToolCall
-from killcord.checks import not_offsets, not_text
+from killcord.chat.tools import ToolCall, read_calls
+from killcord.checks import not_offsets, not_text, refusal
 from killcord.errors import InvalidRequest
 
 Role = Literal["system", "user", "assistant", "tool"]
@@ -28,7 +28,11 @@ class Message:
 
     @property
     def size(self) -> int:
-        return len(self.content) + len(self.name or "") + len(self.tool_call_id or "") + _TEMPLATE_SIZE
+        texts = (self.content, self.name or "", self.tool_call_id or "", self.reasoning)
+        calls = sum(
+            len(call.id) + len(call.name) + len(call.arguments) + _TEMPLATE_SIZE for call in self.tool_calls
+        )
+        return sum(map(len, texts)) + calls + _TEMPLATE_SIZE
 
 
 def read_messages(messages: Sequence[Message | Mapping[str, Any]]) -> tuple[Message, ...]:
@@ -42,22 +46,27 @@ def read_messages(messages: Sequence[Message | Mapping[str, Any]]) -> tuple[Mess
 def _read(given: Message | Mapping[str, Any], place: str) -> Message:
     message = given if isinstance(given, Message) else _from_mapping(given, place)
     if message.role not in get_args(Role):
-        raise _refusal(f"{place}.role", f"must be one of {get_args(Role)}, not {reprlib.repr(message.role)}")
-    for name in ("content", "name", "tool_call_id"):
+        raise refusal(f"{place}.role", f"must be one of {get_args(Role)}, not {reprlib.repr(message.role)}")
+    for name in ("content", "name", "tool_call_id", "reasoning"):
         value = getattr(message, name)
-        if (value is not None or name == "content") and (complaint := not_text(value)):
-            raise _refusal(f"{place}.{name}", complaint)
+        if (value is not None or name in ("content", "reasoning")) and (complaint := not_text(value)):
+            raise refusal(f"{place}.{name}", complaint)
     if complaint := not_offsets(message.checkpoints, len(message.content)):
-        raise _refusal(f"{place}.checkpoints", complaint)
-    return message
+        raise refusal(f"{place}.checkpoints", complaint)
+    for name in ("reasoning", "tool_calls"):
+        if getattr(message, name) and message.role != "assistant":
+            raise refusal(f"{place}.{name}", "belongs only in an assistant's message")
+    if message.tool_calls == ():
+        return message
+    return replace(message, tool_calls=read_calls(message.tool_calls, f"{place}.tool_calls"))
 
 
 def _from_mapping(given: Mapping[str, Any], place: str) -> Message:
     if not isinstance(given, Mapping):
-        raise _refusal(place, "must be an object with a role and a content")
-    for name in ("tool_calls", "function_call", "audio"):
+        raise refusal(place, "must be an object with a role and a content")
+    for name in ("function_call", "audio"):
         if given.get(name):
-            raise _refusal(f"{place}.{name}", "is not supported")
+            raise refusal(f"{place}.{name}", "is not supported")
     role: Any = "system" if given.get("role") == "developer" else given.get("role")
     content: Any = given.get("content")
     hints: list[int] = []
@@ -70,19 +79,19 @@ def _from_mapping(given: Mapping[str, Any], place: str) -> Message:
         content = "\n".join(texts)
     if given.get("cache_control") and isinstance(content, str):
         hints.append(len(content))
-    return Message(role, content, given.get("name"), given.get("tool_call_id"), tuple(hints))
+    reasoning = given.get("reasoning_content") or given.get("reasoning") or ""
+    calls = given.get("tool_calls") or ()
+    return Message(
+        role, content, given.get("name"), given.get("tool_call_id"), tuple(hints), reasoning, calls
+    )
 
 
 def _text_of(part: object, place: str) -> str:
     if not isinstance(part, Mapping):
-        raise _refusal(place, "must be an object with a type")
+        raise refusal(place, "must be an object with a type")
     kind = part.get("type")
     if kind not in ("text", "refusal"):
-        raise _refusal(place, f"has type {reprlib.repr(kind)}, which is not supported: only text is")
+        raise refusal(place, f"has type {reprlib.repr(kind)}, which is not supported: only text is")
     if complaint := not_text(part.get(kind)):
-        raise _refusal(f"{place}.{kind}", complaint)
+        raise refusal(f"{place}.{kind}", complaint)
     return str(part[kind])
-
-
-def _refusal(place: str, complaint: str) -> InvalidRequest:
-    return InvalidRequest(f"{place} {complaint}", place)

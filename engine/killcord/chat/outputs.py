@@ -4,6 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from killcord.chat.tools import MAX_SCHEMA_SIZE
+from killcord.checks import json_object, not_list, not_text, refusal, refuse
+
+MAX_OPTIONS = 10_000
+
 
 @dataclass(frozen=True, slots=True)
 class JsonSchema:
@@ -28,3 +33,26 @@ class OneOf:
 
 
 Output = JsonSchema | JsonObject | Regex | OneOf
+
+
+def read_output(given: object) -> Output | None:
+    """A checked copy. Whether it can be enforced shows when the request is prepared."""
+    if given is None or isinstance(given, JsonObject):
+        return given
+    if isinstance(given, JsonSchema):
+        return JsonSchema(json_object(given.schema, "output.schema", MAX_SCHEMA_SIZE))
+    if isinstance(given, Regex):
+        _check_texts([given.pattern], "output.pattern")
+        return given
+    if isinstance(given, OneOf):
+        refuse("output.choices", not_list(given.choices, MAX_OPTIONS) or (not given.choices and "is empty"))
+        _check_texts(given.choices, "output.choices")
+        return OneOf(tuple(given.choices))
+    raise refusal("output", "must be a JsonSchema, JsonObject, Regex or OneOf")
+
+
+def _check_texts(texts: Sequence[str], place: str) -> None:
+    for text in texts:
+        refuse(place, not_text(text))
+    size = sum(map(len, texts))
+    refuse(place, size > MAX_SCHEMA_SIZE and f"has {size} characters; the limit is {MAX_SCHEMA_SIZE}")

@@ -1,8 +1,11 @@
 """A request, made ready for one model."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
+from killcord.chat.budget import ReasoningLimit
 from killcord.chat.layout import Prompt
+from killcord.chat.parsing import Expected
 
 
 @dataclass(frozen=True, slots=True)
@@ -10,3 +13,6 @@ class Prepared:
     prompt: Prompt
     # llguidance's grammar for the whole reply, reasoning included. It spells markers as plain text.
     grammar: str | None = None
+    reasoning_limit: ReasoningLimit | None = None
+    expected: Expected | None = None  # None if all of the reply is its answer
+    spellings: Mapping[int, bytes] = field(default_factory=dict)  # of invisible tokens that count as text

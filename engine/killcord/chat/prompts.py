@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Collection
 from datetime import datetime
-from typing import Any
 
 import numpy as np
 
 from killcord.backend.protocol import Tokenizer, Tokens
+from killcord.chat.budget import ReasoningLimit
+from killcord.chat.chats import Chats
 from killcord.chat.encoding import STRETCH, Encoding
+from killcord.chat.formats import format_of
+from killcord.chat.grammars import Grammars
 from killcord.chat.layout import Prompt
-from killcord.chat.messages import Message
+from killcord.chat.parsing import Expected
 from killcord.chat.prepared import Prepared
-from killcord.chat.roles import Roles
 from killcord.chat.template import ChatTemplate
 from killcord.errors import InvalidRequest, PromptTooLong
 from killcord.requests import ChatRequest, CompletionRequest, Request
@@ -21,16 +23,54 @@ _CHARACTERS_PER_TOKEN = 64  # more than any real text has, so a longer one is re
 
 class Prompter:
     def __init__(self, tokenizer: Tokenizer, template: str | None) -> None:
-        self.encoding = Encoding(tokenizer, template or "")
-        self.reply_markers: Collection[int] = ()  # invisible tokens that a reply spells out
-        self._template = ChatTemplate(template, tokenizer.bos_text, tokenizer.eos_text) if template else None
-        self._roles = Roles(self._template) if self._template else None
+        format_ = format_of(template or "")
+        spelling = format_.spelling
+        self.encoding = Encoding(tokenizer, (template or "") + spelling)
+        self._spellings = {
+            marker.token: marker.text.encode()
+            for marker in tokenizer.markers
+            if not marker.visible
+            and marker.token not in tokenizer.end_tokens
+            and len(marker.text.strip()) > 2
+            and marker.text in spelling
+        }
+        self.reply_markers: Collection[int] = (
+            self._spellings.keys()
+        )  # invisible tokens that a reply spells out
+        self._tokenizer = tokenizer
+        self._grammars = Grammars(format_)
+        self._chats: Chats | None = None
+        if template:
+            compiled = ChatTemplate(template, tokenizer.bos_text, tokenizer.eos_text)
+            self._chats = Chats(compiled, template, format_, self.encoding.markers)
 
     def prepare(self, request: Request, ctx: int, now: datetime, poll: Callable[[], None]) -> Prepared:
-        return Prepared(self._prompt(request, ctx, now, poll))
-
-    def _prompt(self, request: Request, ctx: int, now: datetime, poll: Callable[[], None]) -> Prompt:
         """`poll` is called between stretches of work, and raises to stop it."""
+        prompt, expected = self._prompt(request, ctx, now, poll)
+        limit = None
+        if expected and isinstance(request, ChatRequest):
+            grammar = self._grammars.of_chat(expected, request.output, request.tool_choice, poll)
+            limit = self._limit(request, expected)
+            expected = None if expected.is_plain else expected
+        else:
+            grammar = self._grammars.of_completion(request.output)
+        return Prepared(prompt, grammar, limit, expected, self._spellings if grammar or expected else {})
+
+    def _limit(self, request: ChatRequest, expected: Expected) -> ReasoningLimit | None:
+        thinking = expected.syntax.format.thinking
+        # A model that opens its reasoning although it was told not to has it closed at once.
+        budget = 0 if request.wants_reasoning is False else request.reasoning_budget
+        if budget is None or not thinking or expected.is_plain:
+            return None
+        closing = self.encoding.encode(thinking.close, lambda _: None, add_bos=False, after="text").ids
+        return ReasoningLimit(budget, tuple(closing), expected, self._piece)
+
+    def _piece(self, token: int) -> bytes:
+        return self._spellings.get(token) or self._tokenizer.piece(token)
+
+    def _prompt(
+        self, request: Request, ctx: int, now: datetime, poll: Callable[[], None]
+    ) -> tuple[Prompt, Expected | None]:
         field = "messages" if isinstance(request, ChatRequest) else "prompt"
 
         def too_long(count: str) -> PromptTooLong:
@@ -57,28 +97,27 @@ class Prompter:
         if request.size > _CHARACTERS_PER_TOKEN * (ctx + STRETCH):
             raise too_long(f"more than {request.size // _CHARACTERS_PER_TOKEN}")
         if isinstance(request, ChatRequest):
-            layout = self.encoding.encode(self.render(request, now), check)
-            return layout.conversation(tokens(layout.ids), request.conversation)
+            chats = self._require_chats()
+            chat = chats.write(request, now)
+            layout = self.encoding.encode(chat.text, check)
+            prompt = layout.conversation(
+                tokens(layout.ids), chat.history, chats.turns.landmarks, chat.reply_length
+            )
+            return prompt, chat.expected
         assert isinstance(request, CompletionRequest)
         if isinstance(request.prompt, str):
             layout = self.encoding.encode(request.prompt, check)
-            return Prompt.raw(tokens(layout.ids), [layout.token_at(at) for at in request.checkpoints])
-        return Prompt.raw(tokens(self.encoding.checked(request.prompt, field)), request.checkpoints)
+            return Prompt.raw(tokens(layout.ids), [layout.token_at(at) for at in request.checkpoints]), None
+        return Prompt.raw(tokens(self.encoding.checked(request.prompt, field)), request.checkpoints), None
 
     def render(self, request: ChatRequest, now: datetime) -> str:
         """The template's output, in which what the messages say is escaped."""
-        if self._template is None or self._roles is None:
+        return self._require_chats().write(request, now).text
+
+    def _require_chats(self) -> Chats:
+        if self._chats is None:
             raise InvalidRequest(
                 "this model has no chat template: ask for a completion, or give one with --chat-template",
                 "messages",
             )
-        messages = self._roles.fit(request.conversation)
-        return self._template.render([self._escaped(message) for message in messages], now)
-
-    def _escaped(self, message: Message) -> dict[str, Any]:
-        fields = {"content": message.content, "name": message.name, "tool_call_id": message.tool_call_id}
-        return {"role": message.role} | {
-            name: self.encoding.markers.escape(text, from_model=message.role == "assistant")
-            for name, text in fields.items()
-            if text is not None
-        }
+        return self._chats

@@ -32,14 +32,14 @@ class Roles:
         self._later_system = keeps("system", ["system", "user", "assistant"], ["user"])
         self._drops_tool = keeps("tool", ["user", "assistant"], ["user"]) is False
 
-    def fit(self, conversation: Sequence[Message]) -> list[Message]:
+    def fit(self, conversation: Sequence[Message], *, results_have_a_place: bool) -> list[Message]:
         """System text that has no place of its own joins a neighbouring turn, so it stays where it was."""
         fitted: list[Message] = []
         pending: Message | None = None
         for index, message in enumerate(conversation):
-            if message.role == "tool" and self._drops_tool:
+            if message.role == "tool" and self._drops_tool and not results_have_a_place:
                 raise InvalidRequest(
-                    "the model's chat template has no place for messages with the role 'tool'",
+                    "the model's chat template has no place for a message with the role 'tool' without a call",
                     f"messages[{index}].role",
                 )
             if message.role != "system":

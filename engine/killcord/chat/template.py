@@ -48,10 +48,12 @@ class ChatTemplate:
                 "give a working one with --chat-template"
             ) from None
 
-    def render(self, messages: Sequence[Mapping[str, Any]], now: datetime) -> str:
+    def render(
+        self, messages: Sequence[Mapping[str, Any]], now: datetime, variables: Mapping[str, Any] | None = None
+    ) -> str:
         try:
             return self._template.render(
-                messages=messages, add_generation_prompt=True, strftime_now=now.strftime
+                variables or {}, messages=messages, add_generation_prompt=True, strftime_now=now.strftime
             )
         except Exception as error:  # A template is foreign code, and can raise anything.
             raise InvalidRequest(

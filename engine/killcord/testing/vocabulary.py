@@ -10,6 +10,30 @@ CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
+# Hermes' calls and <think>. As in the templates of such models, only reasoning since the last question stays.
+TOOL_TEMPLATE = (
+    "{% set leading = messages[0].role == 'system' %}"
+    "{% if leading or tools %}<|im_start|>system\n{{ messages[0].content if leading }}"
+    "{% for tool in tools or [] %}{{ '\n' }}Tool: {{ tool.function | tojson }}{% endfor %}"
+    "<|im_end|>\n{% endif %}"
+    "{% set last = namespace(question=-1) %}"
+    "{% for m in messages %}"
+    "{% if m.role == 'user' %}{% set last.question = loop.index0 %}{% endif %}{% endfor %}"
+    "{% for m in messages %}"
+    "{% if m.role == 'system' %}"
+    "{{ raise_exception('only the first message can be a system message') if not loop.first }}"
+    "{% elif m.role == 'tool' %}"
+    "<|im_start|>user\n<tool_response>\n{{ m.content }}\n</tool_response><|im_end|>\n"
+    "{% else %}<|im_start|>{{ m.role }}\n"
+    "{% if m.reasoning_content and loop.index0 > last.question %}"
+    "<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}{{ m.content }}"
+    "{% for call in m.tool_calls or [] %}{{ '\n' if m.content or not loop.first }}<tool_call>\n"
+    '{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}\n</tool_call>'
+    "{% endfor %}<|im_end|>\n{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n"
+    "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}{% endif %}"
+)
+
 
 class ScriptedTokenizer:
     size = 1024

@@ -1,0 +1,67 @@
+"""Writes grammars in llguidance's dialect of Lark."""
+
+import json
+
+from llguidance import LLMatcher, regex_to_lark
+
+from killcord.chat.schemas import Schema
+
+ANY_TEXT = "/(?s:.*)/"
+
+
+class Unenforceable(Exception):
+    """A grammar cannot be made of this."""
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f") if text else ""
+
+
+def regex(pattern: str) -> str:
+    return f"/{regex_to_lark(pattern, 'dw')}/" if pattern else '""'
+
+
+def either(options: list[str]) -> str:
+    filled = [option for option in dict.fromkeys(options) if option.strip()]
+    return f"({' | '.join(filled)}){'' if all(map(str.strip, options)) else '?'}" if filled else ""
+
+
+class Rules:
+    def __init__(self, prefix: str, *, lenient: bool = False) -> None:
+        self.lenient = lenient
+        self._prefix = prefix
+        self._lines: list[str] = []
+        self._names: dict[tuple[str, str], str] = {}
+
+    def __str__(self) -> str:
+        return "".join(self._lines)
+
+    def rule(self, body: str, attributes: str = "") -> str:
+        return self._named(self._prefix, attributes, body) if body.strip() else ""
+
+    def terminal(self, body: str) -> str:
+        return self._named(self._prefix.upper(), "", body)
+
+    def text_through(self, ending: str) -> str:
+        """Any text, up to and with the first `ending`."""
+        return self.rule(f"{ANY_TEXT} {ending}", "[lazy]")
+
+    def json(self, schema: Schema, comma: str = ", ", colon: str = ": ") -> str:
+        # Fixed separators are forced without a step of the model, and leave no whitespace to loop on.
+        options = {"whitespace_flexible": False, "item_separator": comma, "key_separator": colon}
+        options |= {"lenient": self.lenient, "coerce_one_of": self.lenient}
+        return self.rule("%json " + json.dumps({**schema, "x-guidance": options}, ensure_ascii=False))
+
+    def check(self, start: str) -> None:
+        failed, messages = LLMatcher.validate_grammar_with_warnings(f"start: {start}\n{self}")
+        if failed or (messages and not self.lenient):
+            # The rest quotes the grammar, which the caller never saw.
+            lines = [line for line in messages[0].splitlines() if line.strip() and " | " not in line[:10]]
+            raise Unenforceable(" ".join(lines)[:300])
+
+    def _named(self, prefix: str, attributes: str, body: str) -> str:
+        key = prefix + attributes, body
+        if key not in self._names:
+            self._names[key] = f"{prefix}_{len(self._names)}"
+            self._lines.append(f"{self._names[key]}{attributes}: {body}\n")
+        return self._names[key]
