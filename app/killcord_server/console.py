@@ -2,8 +2,8 @@
 
 import logging
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
+from typing import Self
 
 import rich.console
 import rich.progress
@@ -16,38 +16,52 @@ def start_logging(level: str) -> None:
     logging.getLogger("killcord").setLevel(level.upper())
 
 
-@contextmanager
-def progress_display() -> Iterator[Callable[[Progress], None]]:
-    """A bar for each activity on a terminal, and a line for each in a log."""
-    console = rich.console.Console(stderr=True)
-    bars = rich.progress.Progress(
-        rich.progress.TextColumn("{task.description}", markup=False),
-        rich.progress.BarColumn(),
-        rich.progress.DownloadColumn(),
-        rich.progress.TimeRemainingColumn(),
-        console=console,
-        transient=True,
-        disable=not console.is_terminal,
-    )
-    tasks: dict[str, rich.progress.TaskID] = {}
+class ProgressDisplay:
+    """A bar for each activity on a terminal, and a line for each in a log. Silent once closed."""
 
-    def show(progress: Progress) -> None:
-        if progress.activity not in tasks:
-            tasks[progress.activity] = bars.add_task(progress.activity)
-            if bars.disable:
+    def __init__(self) -> None:
+        console = rich.console.Console(stderr=True)
+        self._bars = rich.progress.Progress(
+            rich.progress.TextColumn("{task.description}", markup=False),
+            rich.progress.BarColumn(),
+            rich.progress.DownloadColumn(),
+            rich.progress.TimeRemainingColumn(),
+            console=console,
+            transient=True,
+            disable=not console.is_terminal,
+        )
+        self._tasks: dict[str, rich.progress.TaskID] = {}
+        self._closed = False
+
+    def __enter__(self) -> Self:
+        self._bars.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._bars.stop()
+
+    def show(self, progress: Progress) -> None:
+        if self._closed:
+            return
+        if progress.activity not in self._tasks:
+            self._tasks[progress.activity] = self._bars.add_task(progress.activity)
+            if self._bars.disable:
                 print(progress.activity, file=sys.stderr)
-        bars.update(tasks[progress.activity], completed=progress.done, total=progress.total)
-
-    with bars:
-        yield show
+        self._bars.update(self._tasks[progress.activity], completed=progress.done, total=progress.total)
 
 
-def announce(info: EngineInfo, urls: list[str]) -> None:
+def announce(name: str, info: EngineInfo, others: Sequence[str], urls: Sequence[str]) -> None:
     checkpoints = f", {info.checkpoint_bytes >> 20} MiB for checkpoints" if info.checkpoint_bytes else ""
-    print(
-        f"{info.model}: {info.description}\n"
+    lines = [
+        f"{name}: {info.description}",
         f"{info.slots} slots, a queue of {info.queue}, up to {info.ctx} tokens a request, "
-        f"a pool of {info.kv_tokens} tokens{checkpoints}\n"
+        f"a pool of {info.kv_tokens} tokens{checkpoints}",
+        *(f"{other}: loaded on first use" for other in others),
         f"Serving on {' and '.join(urls)} (OpenAI base URL: {urls[0]}/v1)",
-        flush=True,
-    )
+    ]
+    print("\n".join(lines), flush=True)

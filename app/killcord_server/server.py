@@ -1,53 +1,106 @@
-"""Serves an engine on listening sockets until told to stop."""
+"""Serves models on listening sockets until told to stop."""
 
 import logging
+import math
+import ssl
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
+from pathlib import Path
 
 import trio
 from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.config import Config
 from hypercorn.trio.worker_context import WorkerContext
 
-from killcord import Engine
-from killcord_server.http.connection import Connection
+from killcord import Engine, KillcordError, Observer
+from killcord_server.hosting import HostedModel, Models
+from killcord_server.http.access import Access
+from killcord_server.http.connection import Connection, turn_away
 from killcord_server.http.routes import build_app
+from killcord_server.http.service import Service
 from killcord_server.limits import Limits
+from killcord_server.monitor.metrics import Metrics
 
-_FAREWELL_SECONDS = 1.0  # for open replies to send their error, once the engine has closed
+_FAREWELL_SECONDS = 1.0  # for open replies to send their error, once the engines have closed
+
+Opener = Callable[[Observer], AbstractAsyncContextManager[Engine]]
+
+
+@asynccontextmanager
+async def open_service(
+    openers: Iterable[tuple[str, Opener]], limits: Limits, idle_seconds: float = math.inf
+) -> AsyncIterator[Service]:
+    """Takes each model's name and a way to open its engine. None is loaded until it is used."""
+    metrics = Metrics()
+    async with trio.open_nursery() as nursery:
+        hosted = [
+            HostedModel(
+                name, partial(opener, metrics.observer(name)), nursery, idle_seconds, limits.unload_seconds
+            )
+            for name, opener in openers
+        ]
+        yield Service(Models(hosted), metrics, limits)
+        nursery.cancel_scope.cancel()
 
 
 async def serve(
-    engine: Engine,
+    service: Service,
     listeners: list[trio.SocketListener],
-    limits: Limits,
     until: Callable[[], Awaitable[object]] = trio.sleep_forever,
+    access: Access | None = None,
+    tls: ssl.SSLContext | None = None,
 ) -> None:
-    """When `until` returns, closes the engine, so that every open request is told why it ended."""
-    app = ASGIWrapper(build_app(engine, limits))
+    """When `until` returns, closes the engines, so that every open request is told why it ended."""
+    app = ASGIWrapper(build_app(service, access or Access()))
     config = _hypercorn_config()
     context = WorkerContext(max_requests=None)
-    connections: set[Connection] = set()
+    connections: dict[Connection, None] = {}  # the oldest first
 
     async def handle(stream: trio.SocketStream) -> None:
-        connection = Connection(stream, app, config, context, limits)
-        connections.add(connection)
+        # Idle connections give way, or a client could keep everyone out by just opening some.
+        full = len(connections) >= service.limits.connections
+        if full and not any(connection.close_if_idle() for connection in connections):
+            await turn_away(stream, service.limits.connections, speaks=tls is None)
+            return
+        connection = Connection(stream, tls, app, config, context, service.limits)
+        connections[connection] = None
         try:
             await connection.run()
         finally:
-            connections.remove(connection)
+            del connections[connection]
 
     async with trio.open_nursery() as handlers:
         async with trio.open_nursery() as accepting:
             accepting.start_soon(partial(trio.serve_listeners, handle, listeners, handler_nursery=handlers))
             await until()
             accepting.cancel_scope.cancel()
+        service.draining = True
         await context.terminated.set()
         for connection in connections:
             connection.close_if_idle()
-        await engine.aclose()
+        async with trio.open_nursery() as closing:
+            for engine in service.models.engines():
+                closing.start_soon(engine.aclose)
         handlers.cancel_scope.relative_deadline = _FAREWELL_SECONDS
+
+
+async def drain(service: Service) -> None:
+    """Turn health bad and refuse new work, and wait a bounded time for the open requests."""
+    service.draining = True
+    with trio.move_on_after(service.limits.drain_seconds):
+        while service.tickets and not service.models.problem():  # noqa: ASYNC110
+            await trio.sleep(0.05)
+
+
+def tls_context(certificate: Path, key: Path | None) -> ssl.SSLContext | None:
+    config = Config()
+    config.certfile, config.keyfile = str(certificate), str(key or certificate)
+    try:
+        return config.create_ssl_context()
+    except OSError as error:
+        raise KillcordError(f"cannot use the TLS certificate {certificate} and its key: {error}") from None
 
 
 def _hypercorn_config() -> Config:

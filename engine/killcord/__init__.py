@@ -3,6 +3,7 @@
 from killcord.chat.messages import Message
 from killcord.chat.outputs import JsonObject, JsonSchema, OneOf, Output, Regex
 from killcord.chat.tools import Tool, ToolCall, ToolChoice, UseTool
+from killcord.embeddings import Embeddings
 from killcord.engine import Engine
 from killcord.errors import (
     EngineUnavailable,
@@ -13,6 +14,7 @@ from killcord.errors import (
     ModelError,
     PromptTooLong,
     QueueFull,
+    ReplyCancelled,
     ReplyClosed,
 )
 from killcord.events import (
@@ -29,12 +31,14 @@ from killcord.events import (
     ToolCallStarted,
     Usage,
 )
-from killcord.opening import open_engine
+from killcord.models import LocalModel
+from killcord.observer import Observer
+from killcord.opening import fetch_model, open_engine
 from killcord.progress import Progress
 from killcord.replies import Group, Reply
 from killcord.requests import ChatRequest, CompletionRequest, Request
 from killcord.settings import KVType, Settings
-from killcord.status import CacheStatus, EngineInfo, LiveRequest, Status, Totals
+from killcord.status import CacheStatus, EngineInfo, LiveRequest, Outcome, Span, Status, Totals
 
 __all__ = [
     "CacheReport",
@@ -42,6 +46,7 @@ __all__ = [
     "ChatRequest",
     "Choice",
     "CompletionRequest",
+    "Embeddings",
     "Engine",
     "EngineInfo",
     "EngineUnavailable",
@@ -56,10 +61,13 @@ __all__ = [
     "KVType",
     "KillcordError",
     "LiveRequest",
+    "LocalModel",
     "Logprob",
     "Message",
     "ModelError",
+    "Observer",
     "OneOf",
+    "Outcome",
     "Output",
     "Progress",
     "PromptTooLong",
@@ -67,10 +75,12 @@ __all__ = [
     "Reasoning",
     "Regex",
     "Reply",
+    "ReplyCancelled",
     "ReplyClosed",
     "Request",
     "Result",
     "Settings",
+    "Span",
     "Status",
     "Text",
     "Tool",
@@ -82,5 +92,6 @@ __all__ = [
     "Totals",
     "Usage",
     "UseTool",
+    "fetch_model",
     "open_engine",
 ]

@@ -4,12 +4,15 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Concatenate, ParamSpec
 
+import numpy as np
+
+from killcord.embeddings import EmbeddingRequest, Embeddings
 from killcord.errors import InvalidRequest
 from killcord.generation.generation import Generation
 from killcord.generation.runtime import Runtime
 from killcord.replies import Group, Reply, Scope
 from killcord.requests import ChatRequest, CompletionRequest, Request
-from killcord.status import EngineInfo, Status
+from killcord.status import EngineInfo, Span, Status
 
 _Arguments = ParamSpec("_Arguments")
 
@@ -37,18 +40,44 @@ class Engine:
     chat = _shorthand(ChatRequest, "`generate(ChatRequest(messages, **options))`.")
     complete = _shorthand(CompletionRequest, "`generate(CompletionRequest(prompt, **options))`.")
 
-    def generate(self, request: Request) -> AbstractAsyncContextManager[Reply]:
-        """Entering queues the request, or raises why it is refused. Leaving frees its slot."""
-        return Scope(Generation(self._runtime, _checked([request])), Reply)
+    def generate(
+        self, request: Request, *, id: str | None = None, owner: str = ""
+    ) -> AbstractAsyncContextManager[Reply]:
+        """Entering queues the request, or raises why it is refused. Leaving frees its slot.
 
-    def group(self, requests: Iterable[Request]) -> AbstractAsyncContextManager[Group]:
+        `id` names it in the log and the status. Nothing cached is shared between two `owner`s.
+        """
+        return Scope(Generation(self._runtime, _checked([request]), id, owner), Reply)
+
+    def group(
+        self, requests: Iterable[Request], *, id: str | None = None, owner: str = ""
+    ) -> AbstractAsyncContextManager[Group]:
         """Run any number of requests as one. The first error, or leaving the block, cancels the rest."""
-        return Scope(Generation(self._runtime, _checked(list(requests))), Group)
+        return Scope(Generation(self._runtime, _checked(list(requests)), id, owner), Group)
+
+    async def embed(
+        self, inputs: str | Iterable[str | Sequence[int]], *, id: str | None = None
+    ) -> Embeddings:
+        """A vector for each text or list of token ids. Cancelling the call stops the work."""
+        requests: list[EmbeddingRequest] = []
+        for index, given in enumerate([inputs] if isinstance(inputs, str) else inputs):
+            try:
+                requests.append(requests[0].with_prompt(given) if requests else EmbeddingRequest(given))
+            except InvalidRequest as error:
+                place = f"input[{index}]"
+                raise InvalidRequest(str(error).replace("prompt", place, 1), place) from None
+        async with Scope(
+            Generation(self._runtime, requests, id, ""), lambda generation: generation
+        ) as generation:
+            runs = await generation.finished_runs()
+        vectors = np.array([run.strands[0].vector for run in runs], np.float32)
+        return Embeddings(
+            vectors.reshape(len(runs), self.info.dimensions or 0), sum(r.prompt_tokens for r in runs)
+        )
 
     async def count_tokens(self, request: Request) -> int:
         """The length of the request's prompt, even if it is too long to serve. Takes no slot."""
-        (prepared,) = await self._runtime.texts.prepare(_checked([request]))
-        return len(prepared.prompt.tokens)
+        return await self._runtime.texts.count(*_checked([request]))
 
     async def render(self, request: ChatRequest) -> str:
         """The prompt as the chat template writes it. In this text, typed markers look like real ones."""
@@ -72,6 +101,15 @@ class Engine:
     def status(self) -> Status:
         """What runs and waits at this moment. Answers even while the backend hangs."""
         return self._runtime.status()
+
+    def timeline(self) -> list[Span]:
+        """The choices that have a slot now, and the last few hundred that had one."""
+        return self._runtime.timeline()
+
+    @property
+    def unloaded(self) -> bool:
+        """Whether its thread has ended and the model's memory is released. A hung step delays that."""
+        return not self._runtime.worker.alive
 
     async def aclose(self) -> None:
         """Fail the open requests and unload the model, ahead of the end of `open_engine`'s block."""

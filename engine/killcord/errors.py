@@ -37,5 +37,13 @@ class GenerationFailed(KillcordError):
     """The backend failed in a step that this request was part of."""
 
 
+class ReplyCancelled(KillcordError):
+    """A reply was read after its `cancel` was called; `cause` is what that was given."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"the request was cancelled ({cause})")
+        self.cause = cause
+
+
 class ReplyClosed(KillcordError, RuntimeError):
     """A reply was read after its `async with` block had ended."""

@@ -4,24 +4,30 @@ import logging
 import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
 from typing import Concatenate, ParamSpec
 
 from killcord.backend.protocol import Backend, Loader
 from killcord.cache.prefixes import Memory, PrefixCache
 from killcord.chat.prompts import Prompter
 from killcord.engine import Engine
+from killcord.generation.grammars import Grammars
+from killcord.generation.records import Records
 from killcord.generation.runtime import Runtime
 from killcord.generation.texts import Texts
+from killcord.models import LocalModel, find_model
+from killcord.observer import Observer
+from killcord.progress import Progress
 from killcord.scheduling.cost import StepCost
 from killcord.scheduling.scheduler import Limits, Scheduler
 from killcord.settings import DEFAULT_TOKENS, Settings
 from killcord.status import EngineInfo
-from killcord.worker.loading import load_backend
+from killcord.worker.loading import run_slow
 from killcord.worker.loop import Worker
 
 logger = logging.getLogger("killcord")
 
-Model = str | os.PathLike[str] | Loader
+Model = str | os.PathLike[str] | LocalModel | Loader
 _MOST_CHECKPOINT_BYTES = 8 * 2**30
 _Options = ParamSpec("_Options")
 
@@ -37,7 +43,10 @@ def _opener(
     ) -> AsyncIterator[Engine]:
         """Load a GGUF file, a Hugging Face `repo[:quant]` or a safetensors folder. See `Settings`."""
         settings = make_settings(*args, **options)
-        backend = await load_backend(model if isinstance(model, Loader) else _llama(model), settings)
+        loader = model if isinstance(model, Loader) else _llama(model)
+        backend = await run_slow(
+            partial(loader.load, settings), settings.on_progress, lambda late: late.close()
+        )
         try:
             engine = Engine(_start(backend, settings))
         except BaseException:
@@ -54,7 +63,14 @@ def _opener(
 open_engine = _opener(Settings)
 
 
-def _llama(model: str | os.PathLike[str]) -> Loader:
+async def fetch_model(
+    model: str | os.PathLike[str], on_progress: Callable[[Progress], None] | None = None
+) -> LocalModel:
+    """Download or import a model if need be, without loading it. `open_engine` takes the result."""
+    return await run_slow(partial(find_model, model), on_progress)
+
+
+def _llama(model: str | os.PathLike[str] | LocalModel) -> Loader:
     # Imported here, so that `import killcord` and scripted tests do not load the native library.
     from killcord.backend.llama.loader import LlamaLoader
 
@@ -78,9 +94,11 @@ def _start(backend: Backend, settings: Settings) -> Runtime:
         kv_tokens=model.kv_tokens,
         default_max_tokens=settings.default_max_tokens,
         vocabulary=backend.tokenizer.size,
+        dimensions=model.embedding.dimensions if model.embedding else None,
         checkpoint_bytes=budget if model.needs_checkpoints else 0,
     )
-    texts = Texts(Prompter(backend.tokenizer, settings.chat_template or model.chat_template))
+    prompter = Prompter(backend.tokenizer, settings.chat_template or model.chat_template)
+    texts = Texts(prompter, Grammars(backend.tokenizer, prompter.reply_markers), model.embedding)
     memory = Memory(
         cells=model.kv_tokens,
         ids=model.sequence_ids,
@@ -91,8 +109,11 @@ def _start(backend: Backend, settings: Settings) -> Runtime:
         can_fork=model.can_fork,
     )
     scheduler = Scheduler(
-        Limits(settings.slots, model.max_batch, settings.step_seconds),
+        Limits(
+            settings.slots, model.max_batch, settings.step_seconds, whole_prompts=model.embedding is not None
+        ),
         PrefixCache(memory),
         StepCost(model.guessed_token_seconds),
     )
-    return Runtime(info, Worker(backend, scheduler, settings.stall_seconds), texts, backend.tokenizer)
+    worker = Worker(backend, scheduler, settings.stall_seconds)
+    return Runtime(info, worker, texts, backend.tokenizer, Records(settings.observer or Observer()))

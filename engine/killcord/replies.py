@@ -35,6 +35,10 @@ class _Reader(Generic[_Item]):
         """Wait, without reading, until no more events will come. Reading then tells how it ended."""
         await self._generation.wait()
 
+    def cancel(self, cause: str = "cancelled") -> None:
+        """Stop the work from outside the block. Its reader gets `ReplyCancelled`; `cause` is for the log."""
+        self._generation.cancel(cause)
+
     def __aiter__(self) -> Self:
         return self
 
@@ -57,7 +61,7 @@ class Reply(_Reader[Event]):
 
     async def collect(self) -> Result:
         """The whole reply, with any events that were already read."""
-        return (await self._generation.results())[0]
+        return (await self._generation.finished_runs())[0].result()
 
     def _items(self, events: list[tuple[int, Event]]) -> list[Event]:
         return [event for _, event in events]
@@ -76,7 +80,7 @@ class Group(_Reader[tuple[int, Event]]):
 
     async def collect(self) -> list[Result]:
         """The whole replies, in the order of the requests."""
-        return await self._generation.results()
+        return [run.result() for run in await self._generation.finished_runs()]
 
     def _items(self, events: list[tuple[int, Event]]) -> list[tuple[int, Event]]:
         return events

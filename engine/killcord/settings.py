@@ -6,6 +6,7 @@ from typing import Literal, get_args
 
 from killcord.checks import not_integer, not_number, not_text
 from killcord.errors import InvalidSettings
+from killcord.observer import Observer
 from killcord.progress import Progress
 
 KVType = Literal["f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"]
@@ -33,6 +34,7 @@ class Settings:
     checkpoint_bytes: int | None = None
     step_seconds: float = 0.1
     stall_seconds: float = 30.0
+    observer: Observer | None = None
     on_progress: Callable[[Progress], None] | None = None
 
     def __post_init__(self) -> None:

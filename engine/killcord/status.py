@@ -19,6 +19,7 @@ class EngineInfo:
     kv_tokens: int
     default_max_tokens: int
     vocabulary: int
+    dimensions: int | None  # of its vectors, if it is an embedding model
     checkpoint_bytes: int  # 0 for a model that needs no checkpoints
 
 
@@ -36,6 +37,22 @@ class LiveRequest:
 
 
 @dataclass(frozen=True, slots=True)
+class Span:
+    """One choice's time in a slot, by `time.monotonic`."""
+
+    id: str
+    slot: int
+    started_at: float
+    first_token_at: float | None
+    cancelled_at: float | None
+    ended_at: float | None
+    outcome: Outcome | None
+    prompt_tokens: int
+    cached_tokens: int
+    generated_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
 class Totals:
     """Counts since the engine opened. They only ever rise, and no load figure is derived from them."""
 
@@ -47,6 +64,7 @@ class Totals:
     prompt_tokens: int
     generated_tokens: int
     cached_tokens: int
+    abandoned_tokens: int  # in steps that were still running when their request was cancelled
     pauses: int
     checkpoints_made: int
     checkpoints_evicted: int
@@ -72,6 +90,7 @@ class Status:
     requests: tuple[LiveRequest, ...]
     cache: CacheStatus
     totals: Totals
+    most_steps_after_cancel: int  # of any one request, with the step that was running
     problem: str | None
 
     @property

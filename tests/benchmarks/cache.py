@@ -18,7 +18,7 @@ from killcord.cache.prefixes import Memory, PrefixCache
 from killcord.chat.layout import Prompt
 from killcord.scheduling.sequence import Sequence
 from killcord.testing import ScriptedBackend
-from killcord_server.cli import DEFAULT_MODEL
+from killcord_server.serve_command import DEFAULT_MODEL
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from support.engines import collect

@@ -21,7 +21,7 @@ from killcord import Settings
 from killcord.backend.llama.batch import Batch
 from killcord.backend.llama.loader import LlamaLoader
 from killcord.backend.protocol import Chunk
-from killcord_server.cli import DEFAULT_MODEL
+from killcord_server.serve_command import DEFAULT_MODEL
 
 ROUNDS = 7
 TOKENS = {1: 200, 16: 128}

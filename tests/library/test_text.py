@@ -8,7 +8,7 @@ import killcord
 from killcord.chat.stops import StopStrings
 from killcord.testing import ScriptedBackend
 from support.engines import HI
-from support.serving import ENDPOINTS, serving, streamed_text
+from support.serving import CHAT, COMPLETIONS, ENDPOINTS, serving, streamed_text
 
 LLAMA = [bytes([byte]) for byte in "🦙".encode()]
 CASES = {
@@ -32,8 +32,8 @@ async def test_streamed_equals_unstreamed_through_every_interface(script, option
         async with server.engine.chat(HI, **options) as reply:
             texts = [event.text async for event in reply if isinstance(event, killcord.Text)]
             assert "".join(texts) == (await reply.collect()).text == expected
-        for path, body_for in ENDPOINTS.items():
-            body = body_for("Hi") | options
+        for path in (CHAT, COMPLETIONS):
+            body = ENDPOINTS[path]("Hi") | options
             choice = (await server.http.post(path, json=body)).json()["choices"][0]
             assert choice.get("message", {}).get("content", choice.get("text")) == expected
             assert (

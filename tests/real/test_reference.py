@@ -39,7 +39,7 @@ def test_token_ids_match(prompter):
         "\n\n  <div>it's 12:30</div>\t",
         "The quick brown fox, it's said, jumps   over 1,234 dogs.\n\n" * 400,
         json.dumps({f"key_{i}": [i, "naïve"] for i in range(900)}, separators=(",", ":")),
-        "你好，世界。" * 2000,  # noqa: RUF001
+        "你好，世界。" * 2000,
     ],
     ids=["near misses", "edges", "long prose", "no spaces", "long Chinese"],
 )

@@ -84,7 +84,7 @@ async def test_a_body_over_the_limit_gets_413_though_it_is_still_being_sent(chun
         b"GET /?\xff HTTP/1.1\r\nHost: \xff\r\n\r\n",
         b"GET /%ff%00 HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n",
         b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n",
-        b"GET / HTTP/1.1\r\nHost: localhost\r\nConnection: upgrade\r\nUpgrade: websocket\r\n\r\n",
+        b"GET /socket HTTP/1.1\r\nHost: localhost\r\nConnection: upgrade\r\nUpgrade: websocket\r\n\r\n",
         b"GET / HTTP/1.1\r\nHost: localhost\r\nUpgrade: h2c\r\nHTTP2-Settings: ?\r\n\r\n\0\0\0\0\0\0\0\0\0",
         b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\0" * 50,
     ],

@@ -15,7 +15,8 @@ WAYS_TO_LEAVE = ["fin", "rst", "half-close", "h2-reset"]
 
 def http1_request(path, body):
     data = json.dumps(body).encode()
-    return f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
+    headers = f"Host: localhost\r\nContent-Type: application/json\r\nContent-Length: {len(data)}"
+    return f"POST {path} HTTP/1.1\r\n{headers}\r\n\r\n".encode() + data
 
 
 async def connect(port, receive_buffer=None):
@@ -62,6 +63,7 @@ class Http2:
     async def begin(self, path, method="POST"):
         stream_id = self.connection.get_next_available_stream_id()
         headers = {":method": method, ":path": path, ":scheme": "http", ":authority": "localhost"}
+        headers["content-type"] = "application/json"
         self.connection.send_headers(stream_id, list(headers.items()), end_stream=method == "GET")
         await self.flush()
         return stream_id

@@ -14,7 +14,7 @@ def user(text):
 async def until(condition, seconds=10):
     """The limit only keeps a failing test from hanging; no test is meant to come near it."""
     with trio.fail_after(seconds):
-        while not condition():  # noqa: ASYNC110
+        while not condition():
             await trio.sleep(0.001)
 
 

@@ -1,6 +1,7 @@
 """A server on a loopback port, inside the test's own trio run."""
 
 import json
+import math
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
@@ -9,9 +10,11 @@ import openai
 import trio
 
 import killcord
+from killcord.backend.protocol import Loader
 from killcord_server.http.listening import listen, url_of
+from killcord_server.http.service import Service
 from killcord_server.limits import Limits
-from killcord_server.server import serve
+from killcord_server.server import open_service, serve
 from support.engines import HI
 
 CHAT = "/v1/chat/completions"
@@ -20,6 +23,8 @@ COMPLETIONS = "/v1/completions"
 ENDPOINTS = {
     CHAT: lambda prompt: {"messages": [{"role": "user", "content": prompt}]},
     COMPLETIONS: lambda prompt: {"prompt": prompt},
+    "/v1/messages": lambda prompt: {"messages": [{"role": "user", "content": prompt}], "max_tokens": 8000},
+    "/v1/responses": lambda prompt: {"input": prompt},
 }
 
 
@@ -30,6 +35,7 @@ class Server:
     port: int
     http: httpx.AsyncClient
     stop: trio.Event
+    service: Service
 
     def openai(self):
         return openai.AsyncOpenAI(base_url=self.url + "/v1", api_key="none", max_retries=0)
@@ -42,15 +48,26 @@ class Server:
 
 
 @asynccontextmanager
-async def serving(model, limits=None, **settings):
+async def serving(
+    model, limits=None, *, others=None, access=None, tls=None, idle_seconds=math.inf, **settings
+):
+    """`others` maps more names to models, which are not loaded at the start."""
+
+    def opener(source):
+        return lambda observer: killcord.open_engine(source, observer=observer, **settings)
+
     limits = limits or Limits()
-    async with killcord.open_engine(model, **settings) as engine, trio.open_nursery() as nursery:
-        listeners = await listen("127.0.0.1", 0, limits)
-        url, port, stop = url_of(listeners[0]), listeners[0].socket.getsockname()[1], trio.Event()
-        nursery.start_soon(serve, engine, listeners, limits, stop.wait)
+    name = "scripted" if isinstance(model, Loader) else (await killcord.fetch_model(model)).name
+    openers = [(name, opener(source)) for name, source in {name: model, **(others or {})}.items()]
+    async with open_service(openers, limits, idle_seconds) as service, trio.open_nursery() as nursery:
+        async with service.models.all[0].use() as engine:
+            listeners = await listen("127.0.0.1", 0, limits)
+        url, port = url_of(listeners[0], secure=bool(tls)), listeners[0].socket.getsockname()[1]
+        stop = trio.Event()
+        nursery.start_soon(serve, service, listeners, stop.wait, access, tls)
         unlimited = httpx.Limits(max_connections=None)
         async with httpx.AsyncClient(base_url=url, timeout=60, limits=unlimited, verify=False) as http:
-            yield Server(engine, url, port, http, stop)
+            yield Server(engine, url, port, http, stop, service)
         nursery.cancel_scope.cancel()
 
 

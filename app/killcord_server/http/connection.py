@@ -6,9 +6,11 @@ request and so misses the hang-up. Here one task does nothing but read, on every
 
 import logging
 import math
+import ssl
 from contextlib import suppress
 from typing import Any
 
+import msgspec
 import trio
 from hypercorn.config import Config
 from hypercorn.events import Closed, Event, RawData, Updated
@@ -25,18 +27,37 @@ logger = logging.getLogger("killcord.http")
 
 # Closing with input unread sends a reset, which can destroy an early answer such as 413 on its way.
 _LINGER_SECONDS = 5.0
+_TURN_AWAY_SECONDS = 0.5
+
+
+async def turn_away(stream: trio.SocketStream, limit: int, *, speaks: bool) -> None:
+    """With no request read, since its path, protocol and TLS are what the limit saves."""
+    error = {
+        "type": "overloaded_error",
+        "code": "too_many_connections",
+        "message": f"all {limit} connections are in use",
+    }
+    body = msgspec.json.encode({"type": "error", "error": error})
+    head = b"HTTP/1.1 503 \r\nContent-Type: application/json\r\nRetry-After: 1\r\nConnection: close\r\n"
+    with trio.move_on_after(_TURN_AWAY_SECONDS if speaks else 0), suppress(trio.BrokenResourceError):
+        await stream.send_all(head + b"Content-Length: %d\r\n\r\n%b" % (len(body), body))
+        await stream.send_eof()
+        async for _ in stream:
+            pass
 
 
 class Connection:
     def __init__(
         self,
         stream: trio.SocketStream,
+        tls: ssl.SSLContext | None,
         app: AppWrapper,
         config: Config,
         context: WorkerContext,
         limits: Limits,
     ) -> None:
-        self._stream = stream
+        self._tcp = stream
+        self._stream = trio.SSLStream(stream, tls, server_side=True, https_compatible=True) if tls else stream
         self._app = app
         self._config = config
         self._context = context
@@ -61,9 +82,11 @@ class Connection:
         except* Exception:
             logger.exception("A connection failed and was closed.")
 
-    def close_if_idle(self) -> None:
-        if self._scope.deadline < math.inf:
+    def close_if_idle(self) -> bool:
+        idle = self._scope.deadline < math.inf and not self._scope.cancel_called
+        if idle:
             self._scope.cancel()
+        return idle
 
     async def _read(self) -> None:
         try:
@@ -79,7 +102,7 @@ class Connection:
             await trio.aclose_forcefully(self._stream)
 
     async def _parse(self, tasks: TaskGroup) -> None:
-        socket = self._stream.socket
+        socket = self._tcp.socket
         ends = [parse_socket_addr(socket.family, end) for end in (socket.getpeername(), socket.getsockname())]
         shared: Any = (
             self._app,
@@ -87,11 +110,11 @@ class Connection:
             self._context,
             tasks,
             ConnectionState({}),
-            False,
+            self._stream is not self._tcp,
             *ends,
             self._send,
         )
-        self._protocol = HTTP1(*shared)
+        self._protocol = HTTP1(*shared)  # until HTTP/2's preface comes, as it does after ALPN too
         while True:
             while not self._unparsed:
                 await self._arrived.park()
@@ -128,7 +151,7 @@ class Connection:
             suppress(trio.BrokenResourceError, trio.ClosedResourceError),
         ):
             async with self._sending:
-                await (self._stream.send_eof() if data is None else self._stream.send_all(data))
+                await (self._tcp.send_eof() if data is None else self._stream.send_all(data))
             return
         self._scope.cancel()
 

@@ -1,6 +1,7 @@
 """One request and its response, as one scope that a hang-up cancels."""
 
 from contextlib import AsyncExitStack
+from dataclasses import dataclass
 from typing import cast
 
 import trio
@@ -9,13 +10,23 @@ from quart import Request, Response, request
 from quart.utils import encode_headers
 from quart_trio.asgi import TrioASGIHTTPConnection
 
-_RESOURCES = "killcord.resources"
+from killcord_server.http.tickets import Ticket
+
+_KEY = "killcord.lifetime"
 _SLICE = 2**16  # the send deadline is for each slice, so that a slow reader of a large body is not cut off
 
 
-def request_resources() -> AsyncExitStack:
-    """What a view enters here stays open while its response is sent, and no longer."""
-    return cast("dict[str, AsyncExitStack]", request.scope)[_RESOURCES]
+@dataclass(frozen=True, slots=True)
+class Lifetime:
+    """What a view enters or starts here lasts while its response is sent, and no longer."""
+
+    resources: AsyncExitStack
+    nursery: trio.Nursery
+    ticket: Ticket
+
+
+def lifetime() -> Lifetime:
+    return cast("dict[str, Lifetime]", request.scope)[_KEY]
 
 
 class Exchange(TrioASGIHTTPConnection):
@@ -25,7 +36,10 @@ class Exchange(TrioASGIHTTPConnection):
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._listen, incoming, receive, work)
             with work:
-                await self._respond(incoming, send)
+                async with AsyncExitStack() as resources:
+                    await self._respond(
+                        incoming, Lifetime(resources, nursery, Ticket(incoming.headers)), send
+                    )
             # Outside `work`, since hypercorn answers the last message with a disconnect. Cancelled by
             # that, it would never ready the connection for the next request.
             if not work.cancel_called:
@@ -39,15 +53,21 @@ class Exchange(TrioASGIHTTPConnection):
                 incoming.body.set_complete()
         work.cancel()
 
-    async def _respond(self, incoming: Request, send: ASGISendCallable) -> None:
-        async with AsyncExitStack() as resources:
-            cast("dict[str, object]", incoming.scope)[_RESOURCES] = resources
-            response = await self.app.handle_request(incoming)
-            assert isinstance(response, Response)
-            headers = encode_headers(response.headers)
-            await send({"type": "http.response.start", "status": response.status_code, "headers": headers})
-            async with response.response as body:
-                async for data in body:
-                    for start in range(0, len(data), _SLICE):
-                        part = data[start : start + _SLICE]
-                        await send({"type": "http.response.body", "body": part, "more_body": True})
+    async def _respond(self, incoming: Request, life: Lifetime, send: ASGISendCallable) -> None:
+        cast("dict[str, object]", incoming.scope)[_KEY] = life
+        response = await self.app.handle_request(incoming)
+        assert isinstance(response, Response)
+        # OpenAI's clients read the first, and Anthropic's the second.
+        response.headers["X-Request-Id"] = response.headers["Request-Id"] = life.ticket.id
+        headers = encode_headers(response.headers)
+        await send({"type": "http.response.start", "status": response.status_code, "headers": headers})
+        async with response.response as body:
+            async for data in body:
+                for start in range(0, len(data), _SLICE):
+                    await send(
+                        {
+                            "type": "http.response.body",
+                            "body": data[start : start + _SLICE],
+                            "more_body": True,
+                        }
+                    )

@@ -6,6 +6,7 @@ from werkzeug.exceptions import HTTPException
 
 import killcord
 from killcord_server.dialects.base import Failure
+from killcord_server.hosting import UnknownModel
 
 logger = logging.getLogger("killcord.http")
 
@@ -22,7 +23,24 @@ def failure_of(error: Exception) -> Failure:
             return Failure(503, "unavailable", str(error))
         case killcord.GenerationFailed():
             return Failure(500, "generation_failed", str(error))
+        case killcord.ReplyCancelled(cause="deadline"):
+            return Failure(504, "deadline_exceeded", "the request's X-Request-Timeout has passed")
+        case killcord.ReplyCancelled():
+            return Failure(499, "cancelled", "the request was cancelled by its id")
+        case UnknownModel():
+            return Failure(404, "model_not_found", str(error), "model")
+        case killcord.ModelError():  # Its message has paths of this machine.
+            return Failure(
+                503, "load_failed", "the model could not be loaded; the server's log has the cause"
+            )
         case HTTPException(code=int(status)):
             return Failure(status, error.name.lower().replace(" ", "_"), error.description or error.name)
-    logger.error("A request failed unexpectedly.", exc_info=error)
     return Failure(500, "internal_error", "the server failed; its log has the details")
+
+
+def reported(error: Exception) -> Failure:
+    """The same, and logs what the client is not told."""
+    failure = failure_of(error)
+    if failure.code in ("internal_error", "load_failed"):
+        logger.error("A request failed.", exc_info=error)
+    return failure

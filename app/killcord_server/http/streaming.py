@@ -7,7 +7,7 @@ from quart import Response
 
 from killcord import Group
 from killcord_server.dialects.base import Encoder
-from killcord_server.http.failures import failure_of
+from killcord_server.http.failures import reported
 
 # Between its first output and its end, a fast stream is written on a beat that all streams share. Each
 # write wakes this thread and the client, and on a small machine both take their time from the model.
@@ -36,7 +36,7 @@ async def stream(group: Group, encoder: Encoder, keep_alive_seconds: float) -> R
                 part = await next_part()
             yield encoder.end()
         except Exception as error:
-            yield encoder.error(failure_of(error))
+            yield encoder.error(reported(error))
 
     return Response(
         body(await next_part()), content_type="text/event-stream; charset=utf-8", headers=_HEADERS

@@ -44,6 +44,15 @@ class Tokenizer(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
+class Embedding:
+    """An embedding model takes each input whole, between these tokens, and `step` gives its vector."""
+
+    dimensions: int
+    before: Sequence[int]
+    after: Sequence[int]
+
+
+@dataclass(frozen=True, slots=True)
 class BackendInfo:
     name: str
     description: str
@@ -57,6 +66,7 @@ class BackendInfo:
     spare_bytes: int  # of the machine's memory, with the model loaded
     chat_template: str | None
     guessed_token_seconds: float  # what a prompt token costs, until steps have been timed
+    embedding: Embedding | None = None
 
 
 class Chunk(NamedTuple):

@@ -5,21 +5,21 @@ work at once. That takes no task and no cancel scope, which makes it safe to lea
 """
 
 import logging
+import secrets
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 
 import trio
 
-from killcord.chat.assembly import Assembler
-from killcord.errors import EngineUnavailable, GenerationFailed, KillcordError, ReplyClosed
-from killcord.events import Event, FinishCause, Result, merged
+from killcord.errors import EngineUnavailable, GenerationFailed, KillcordError, ReplyCancelled, ReplyClosed
+from killcord.events import Event, merged
+from killcord.generation.records import span_of
 from killcord.generation.run import Run, Strand
 from killcord.generation.runtime import RELEASE_SECONDS, Runtime
+from killcord.generation.strands import make_strand
 from killcord.requests import Request
-from killcord.sampling.sampler import Sampler
-from killcord.scheduling.sequence import Sequence as TokenSequence
-from killcord.status import LiveRequest
+from killcord.status import LiveRequest, Span
 from killcord.worker.job import Job, Update
 
 logger = logging.getLogger("killcord.generation")
@@ -29,16 +29,19 @@ _LAG = 32  # a reader this many events behind gets them merged; others get one f
 
 
 class Generation:
-    def __init__(self, runtime: Runtime, requests: Sequence[Request]) -> None:
-        self.runs = [Run(index, request) for index, request in enumerate(requests)]
-        self._over = trio.Event()  # no more events will come
+    def __init__(self, runtime: Runtime, requests: Sequence[Request], name: str | None, owner: str) -> None:
+        name = name or secrets.token_hex(12)
+        self.runs = [Run(i, request, f"{name}/{i}" if i else name) for i, request in enumerate(requests)]
         self._runtime = runtime
+        self._records = runtime.records
+        self._owner = owner
         # At most a set of slots' worth is with the worker, so a large group does not fill the queue.
         self._backlog = deque((run, choice) for run in self.runs for choice in range(run.request.n))
         self._submitted: dict[Job, Strand] = {}
         self._unfinished = len(self._backlog)
         self._unread: dict[Strand, None] = {}
         self._changed = trio.lowlevel.ParkingLot()
+        self._over = trio.Event()  # no more events will come
         self._error: KillcordError | None = None
         self._closed = False
         if not requests:
@@ -55,26 +58,30 @@ class Generation:
             for run, choice in self._backlog
         ]
 
+    def spans(self) -> list[Span]:
+        return [span for strand in self._submitted.values() if (span := span_of(strand))]
+
     async def open(self) -> None:
         """Everything that can be refused is refused here, before any work is queued."""
         await trio.lowlevel.checkpoint_if_cancelled()
         self._runtime.join(self)
         try:
-            requests = [run.request for run in self.runs]
-            prepared = await self._runtime.texts.prepare(requests, self._runtime.info.ctx)
+            readied = await self._runtime.texts.ready(
+                [run.request for run in self.runs], self._runtime.info.ctx
+            )
             await trio.lowlevel.checkpoint_if_cancelled()
             self._check()
         except BaseException:
             self._runtime.leave(self)
             raise
-        for run, its_own in zip(self.runs, prepared, strict=True):
-            run.prepared = its_own
-        self._runtime.outcomes["started"] += len(self.runs)
+        for run, ready in zip(self.runs, readied, strict=True):
+            run.ready = ready
+        self._records.counts["started"] += len(self.runs)
         self._submit()
 
     async def close(self) -> None:
         self._closed = True
-        self._stop()
+        self._stop("left")
         try:
             with trio.move_on_after(RELEASE_SECONDS, shield=True):
                 while self._submitted and not self._runtime.problem():
@@ -82,13 +89,19 @@ class Generation:
         finally:
             self._runtime.leave(self)
 
+    def cancel(self, cause: str) -> None:
+        if not self._over.is_set():
+            self._error = ReplyCancelled(cause)
+            self._stop(cause)
+
     def fail(self, error: KillcordError, culprit: Run | None = None) -> None:
         """Fail one request and cancel the others, or with no culprit fail them all."""
         if not self._over.is_set():
             self._error = error
+            cause = "unavailable" if isinstance(error, EngineUnavailable) else "generation_failed"
             for run in [culprit] if culprit else self.runs:
-                run.conclude("failed", self._runtime.outcomes)
-            self._stop()
+                self._records.conclude(run, "failed", cause)
+            self._stop("group_failed")
 
     async def receive(self) -> list[tuple[int, Event]]:
         """Wait for events, and take all that are there, each with its request's index. Empty at the end."""
@@ -100,6 +113,7 @@ class Generation:
             self._check()
         events: list[tuple[int, Event]] = []
         for strand in self._unread:
+            assert strand.assembler
             fresh = strand.assembler.events[strand.events_read :]
             strand.events_read += len(fresh)
             events += ((strand.run.index, event) for event in (merged(fresh) if len(fresh) > _LAG else fresh))
@@ -111,10 +125,10 @@ class Generation:
         while not self._over.is_set():
             await self._watching(self._over.wait)
 
-    async def results(self) -> list[Result]:
+    async def finished_runs(self) -> list[Run]:
         await self.wait()
         self._check()
-        return [run.result() for run in self.runs]
+        return self.runs
 
     def check_open(self) -> None:
         if self._closed:
@@ -137,42 +151,29 @@ class Generation:
     def _submit(self) -> None:
         if not self._backlog:
             return
-        jobs = []
-        while self._backlog and len(self._submitted) < self._runtime.info.slots:
-            strand = self._strand(*self._backlog.popleft())
+        runtime, jobs = self._runtime, []
+        while self._backlog and len(self._submitted) < runtime.info.slots:
+            run, choice = self._backlog.popleft()
+            strand = make_strand(run, choice, self._owner, runtime.info, runtime.tokenizer, self._on_update)
+            run.strands.append(strand)
             self._submitted[strand.job] = strand
             jobs.append(strand.job)
         try:
-            self._runtime.worker.submit(jobs)
+            runtime.worker.submit(jobs)
         except EngineUnavailable as error:
             self._submitted.clear()
             self.fail(error)
 
-    def _strand(self, run: Run, choice: int) -> Strand:
-        request, info, tokenizer = run.request, self._runtime.info, self._runtime.tokenizer
-        assert run.prepared is not None
-        limit = request.max_tokens or info.default_max_tokens
-        cause: FinishCause = "max_tokens" if request.max_tokens else "default_cap"
-        if limit > info.ctx - run.prompt_tokens:
-            limit, cause = info.ctx - run.prompt_tokens, "context_full"
-        sampler = Sampler(request, choice, tokenizer.end_tokens)
-        namespace = (run.id,) if request.namespace is None else request.namespace
-        repeatable = request.seed is not None or request.temperature == 0
-        sequence = TokenSequence(run.prepared.prompt, limit, namespace, repeatable)
-        job = Job(run.id, choice, sequence, sampler, cause, self._on_update, run.created_at)
-        run.strands.append(
-            Strand(
-                run, job, Assembler(request, run.prepared, f"{run.id}/{choice}", choice, tokenizer, sequence)
-            )
-        )
-        return run.strands[-1]
-
     def _on_update(self, job: Job, update: Update) -> None:
-        strand = self._submitted.pop(job, None) if update.released else self._submitted.get(job)
+        if (
+            strand := self._submitted.pop(job, None) if update.released else self._submitted.get(job)
+        ) is None:
+            return
         try:
-            if strand and not job.token.is_set:
+            if not job.token.is_set:
                 self._take(strand, update)
             if update.released:
+                self._records.released(strand)
                 self._submit()
         except Exception as error:  # Raised from here, it would end the whole trio program.
             logger.exception("A reply could not be assembled.")
@@ -180,32 +181,35 @@ class Generation:
         self._changed.unpark_all()
 
     def _take(self, strand: Strand, update: Update) -> None:
-        run, assembler = strand.run, strand.assembler
         if update.error:
-            self.fail(update.error, run)
-        elif update.sample:
-            run.first_token_at = run.first_token_at or time.monotonic()
-            assembler.feed(update.sample, update.cause)
+            self.fail(update.error, strand.run)
+            return
+        self._records.output(strand)
+        strand.vector = update.vector
+        if assembler := strand.assembler:
+            for count, sample in enumerate(update.samples, 1):
+                if not assembler.finished:
+                    assembler.feed(sample, update.cause if count == len(update.samples) else None)
             if len(assembler.events) > strand.events_read:
                 self._unread[strand] = None
-            if assembler.finished:
-                self._unfinished -= 1
-                self._cancel([strand.job])
-                if run.complete:
-                    run.conclude("finished", self._runtime.outcomes)
-                if not self._unfinished:
-                    self._over.set()
+        if cause := strand.cause:
+            self._unfinished -= 1
+            self._cancel([strand.job])
+            if strand.run.complete:
+                self._records.conclude(strand.run, "finished", cause)
+            if not self._unfinished:
+                self._over.set()
 
-    def _stop(self) -> None:
+    def _stop(self, cause: str) -> None:
         self._over.set()
         self._backlog.clear()
-        self._cancel(list(reversed(self._submitted)))  # the waiting first, or they take the freed slots
         for run in self.runs:
-            run.conclude("cancelled", self._runtime.outcomes)
+            self._records.conclude(run, "cancelled", cause)
+        self._cancel(list(reversed(self._submitted)))  # the waiting first, or they take the freed slots
         self._changed.unpark_all()
 
     def _cancel(self, jobs: list[Job]) -> None:
         for job in jobs:
             if job in self._submitted and self._runtime.worker.cancel(job):
-                del self._submitted[job]
+                self._records.released(self._submitted.pop(job))
         self._submit()

@@ -1,14 +1,14 @@
 """What all of one engine's generations share."""
 
-from collections import Counter
 from typing import Protocol
 
 import trio
 
 from killcord.backend.protocol import Tokenizer
 from killcord.errors import EngineUnavailable, KillcordError, QueueFull
+from killcord.generation.records import Records
 from killcord.generation.texts import Texts
-from killcord.status import EngineInfo, LiveRequest, Status, Totals
+from killcord.status import EngineInfo, LiveRequest, Span, Status, Totals
 from killcord.worker.loop import Worker
 
 # How long a scope's exit waits for the running step. Only a hung or very slow backend needs this long.
@@ -23,16 +23,20 @@ class Member(Protocol):
 
     def unsubmitted(self) -> list[LiveRequest]: ...
 
+    def spans(self) -> list[Span]: ...
+
     def fail(self, error: KillcordError) -> None: ...
 
 
 class Runtime:
-    def __init__(self, info: EngineInfo, worker: Worker, texts: Texts, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, info: EngineInfo, worker: Worker, texts: Texts, tokenizer: Tokenizer, records: Records
+    ) -> None:
         self.info = info
         self.worker = worker
         self.texts = texts
         self.tokenizer = tokenizer
-        self.outcomes = Counter[str]()
+        self.records = records
         self._members: dict[Member, None] = {}
         self._closed = False
         self._closing = trio.Lock()
@@ -54,9 +58,13 @@ class Runtime:
     def status(self) -> Status:
         snapshot = self.worker.snapshot()
         unsubmitted = [request for member in self._members for request in member.unsubmitted()]
-        counts = self.outcomes + snapshot.counts
+        counts = self.records.counts + snapshot.counts
         totals = Totals(**{name: counts[name] for name in Totals.__dataclass_fields__})
-        return Status((*snapshot.requests, *unsubmitted), snapshot.cache, totals, self.problem())
+        requests = (*snapshot.requests, *unsubmitted)
+        return Status(requests, snapshot.cache, totals, snapshot.most_steps_after_cancel, self.problem())
+
+    def timeline(self) -> list[Span]:
+        return [*self.records.spans, *(span for member in self._members for span in member.spans())]
 
     async def close(self) -> None:
         self._closed = True

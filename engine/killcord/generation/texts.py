@@ -1,16 +1,23 @@
 """Rendering and tokenising, off the event loop when the text is long."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import TypeVar
 
+import numpy as np
 import trio
+from llguidance import LLMatcher
 
+from killcord.backend.protocol import Embedding
+from killcord.chat.layout import Prompt
 from killcord.chat.markers import unescape
 from killcord.chat.prepared import Prepared
 from killcord.chat.prompts import Prompter
 from killcord.checks import not_text
-from killcord.errors import EngineUnavailable, InvalidRequest
+from killcord.embeddings import EmbeddingRequest
+from killcord.errors import EngineUnavailable, InvalidRequest, PromptTooLong
+from killcord.generation.grammars import Grammars
 from killcord.requests import ChatRequest, Request
 from killcord.settings import MAX_TOKENS
 
@@ -21,22 +28,44 @@ _PER_REQUEST = 100
 _THREADS = 4
 
 
+@dataclass(frozen=True, slots=True)
+class Ready:
+    prepared: Prepared
+    matcher: LLMatcher | None = None
+    unique: object = field(default_factory=object)  # a namespace that no other request has
+
+
 class Texts:
-    def __init__(self, prompter: Prompter) -> None:
+    def __init__(self, prompter: Prompter, grammars: Grammars, embedding: Embedding | None) -> None:
         self._prompter = prompter
+        self._grammars = grammars
+        self._embedding = embedding
         self._limiter = trio.CapacityLimiter(_THREADS)
         self._closed = False
 
-    async def prepare(self, requests: Sequence[Request], ctx: int = MAX_TOKENS) -> list[Prepared]:
-        now = datetime.now()
+    async def ready(self, requests: Sequence[Request], ctx: int) -> list[Ready]:
+        def one(index: int, request: Request, poll: Callable[[], None]) -> Ready:
+            poll()
+            if isinstance(request, EmbeddingRequest):
+                return Ready(Prepared(self._embedding_input(request, f"input[{index}]", ctx, poll)))
+            if self._embedding:
+                raise InvalidRequest("this is an embedding model, and cannot generate text", "model")
+            prepared = self._prompter.prepare(request, ctx, datetime.now(), poll)
+            return Ready(prepared, self._grammars.compiled(prepared.grammar) if prepared.grammar else None)
+
         return await self._run(
-            sum(request.size + len(request.logit_bias) + _PER_REQUEST for request in requests),
-            lambda poll: [self._prompter.prepare(request, ctx, now, poll) for request in requests],
+            sum(map(_effort, requests)), lambda poll: [one(*each, poll) for each in enumerate(requests)]
         )
+
+    async def count(self, request: Request) -> int:
+        prepared = await self._run(
+            _effort(request), lambda poll: self._prompter.prepare(request, MAX_TOKENS, datetime.now(), poll)
+        )
+        return len(prepared.prompt.tokens)
 
     async def render(self, request: ChatRequest) -> str:
         return await self._run(
-            request.size, lambda _: unescape(self._prompter.render(request, datetime.now()))
+            _effort(request), lambda _: unescape(self._prompter.render(request, datetime.now()))
         )
 
     async def tokenize(self, text: str, add_bos: bool, markers: bool) -> list[int]:
@@ -62,6 +91,7 @@ class Texts:
                 nursery.start_soon(self._limiter.acquire_on_behalf_of, borrower)
         for borrower in borrowers:
             self._limiter.release_on_behalf_of(borrower)
+        self._grammars.clear()
 
     async def _run(self, size: int, work: Callable[[Callable[[], None]], _Result]) -> _Result:
         def poll() -> None:
@@ -78,6 +108,40 @@ class Texts:
         self._check_open()
         return work(lambda: None)
 
+    def _embedding_input(
+        self, request: EmbeddingRequest, place: str, ctx: int, poll: Callable[[], None]
+    ) -> Prompt:
+        if self._embedding is None:
+            raise InvalidRequest(
+                "this model generates text, and has no pooling to make embeddings with", "model"
+            )
+        if not request.prompt:
+            raise InvalidRequest(f"{place} is empty", place)
+
+        def too_long(count: str) -> PromptTooLong:
+            return PromptTooLong(f"{place} has {count} tokens, but the model reads at most {ctx}", place)
+
+        def check(count: int) -> None:
+            poll()
+            if count > ctx:
+                raise too_long(f"more than {count}")
+
+        encoding = self._prompter.encoding
+        if isinstance(request.prompt, str):
+            ids = encoding.encode(encoding.markers.escape(request.prompt), check, add_bos=False).ids
+            ids = [*self._embedding.before, *ids, *self._embedding.after]
+        else:
+            ids = encoding.checked(request.prompt, place)
+        if len(ids) > ctx:
+            raise too_long(str(len(ids)))
+        return Prompt.raw(np.array(ids, np.int32))
+
     def _check_open(self) -> None:
         if self._closed:
             raise EngineUnavailable("the engine is closed")
+
+
+def _effort(request: Request) -> int:
+    """In characters of plain text. However short its source, a grammar can be slow to compile."""
+    constrained = request.output or (isinstance(request, ChatRequest) and request.tools)
+    return request.size + len(request.logit_bias) + (_INLINE_CHARACTERS + 1 if constrained else _PER_REQUEST)

@@ -9,6 +9,7 @@ import numpy as np
 
 from killcord.backend.protocol import Logits, Tokens
 from killcord.requests import Request
+from killcord.sampling.guide import Guide
 from killcord.sampling.topk import largest
 
 REPEAT_WINDOW = 64  # llama.cpp's default
@@ -30,12 +31,16 @@ class Sampler:
         self._penalties: Logits | None = None
         self._generated: set[int] = set()
 
-    def sample(self, logits: Logits, context: Tokens) -> Sample:
+    def sample(self, logits: Logits, context: Tokens, guide: Guide | None = None) -> Sample:
         """Choose the token that follows `context`. Overwrites `logits`."""
         wanted = self._request.logprobs
         logprobs = None if wanted is None else _log_softmax(logits)
         self._adjust(logits, context)
         token = self._choose(logits)
+        # Most tokens fit the grammar unasked, and checking one costs far less than a mask of all.
+        if guide and not guide.allows(token):
+            guide.mask(logits)
+            token = self._choose(logits)
         self._penalise(token, len(logits))
         if logprobs is None:
             return Sample(token)

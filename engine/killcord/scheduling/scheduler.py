@@ -35,6 +35,7 @@ class Limits:
     slots: int
     max_batch: int
     step_seconds: float
+    whole_prompts: bool = False  # an embedding cannot be computed in chunks
 
 
 class Scheduler:
@@ -81,8 +82,14 @@ class Scheduler:
         if oldest and self._passes >= MOST_PASSES:
             self._clear_way_for(oldest)
 
-        sizes = {sequence: 1 for sequence in self.running if sequence.streaming}
-        load = Load(streams=len(sizes), stream_depth=sum(sequence.computed for sequence in sizes))
+        streams = [sequence for sequence in self.running if sequence.streaming]
+        # More than one token is pending where a grammar has forced some.
+        sizes = {
+            sequence: min(sequence.pending, self._limits.max_batch // len(streams)) for sequence in streams
+        }
+        load = Load(
+            streams=sum(sizes.values()), stream_depth=sum(s.computed * size for s, size in sizes.items())
+        )
         if not sizes:
             self._prompt_lead = 0
         if oldest and self._prompt_lead <= PROMPT_BURST_SECONDS:
@@ -125,7 +132,8 @@ class Scheduler:
 
         first, refusals = None, 0
         for sequence in prompts:
-            if self._chunk_size(0, load) <= 0:
+            whole = self._limits.whole_prompts
+            if self._chunk_size(0, load) < (sequence.length if whole else 1) and (sizes or not whole):
                 break
             computes, end = sequence, sequence.length
             if sequence not in self.running:
@@ -139,7 +147,11 @@ class Scheduler:
                     refusals += 1
                     continue
             start = computes.computed
-            size = min(self._chunk_size(start, load), min(end, self._next_stop(computes)) - start)
+            size = (
+                end
+                if whole
+                else min(self._chunk_size(start, load), min(end, self._next_stop(computes)) - start)
+            )
             if size > 0 and computes not in sizes:
                 sizes[computes] = size
                 load = load.with_prompt(start, size)

@@ -22,6 +22,7 @@ class Sequence:
         self._buffer = np.empty(self.length + max_new_tokens, np.int32)
         self._buffer[: self.length] = prompt.tokens
         self.computed = 0
+        self._sampled_at = 0
         self.arrival = 0
         self.refused_after: int | None = None  # the youngest that ran when the pool first had no room for it
         self.expected_cached = 0  # while it waits: what the cache had when last asked
@@ -42,13 +43,14 @@ class Sequence:
 
     @property
     def streaming(self) -> bool:
-        return self.length > self.prompt_length and self.length == self.computed + 1
+        """Whether all that is pending came from its latest sampling."""
+        return self.computed >= self._sampled_at > 0
 
     @property
     def room(self) -> int:
         """How many more tokens it may generate."""
         return len(self._buffer) - self.length
 
-    def append(self, token: int) -> None:
-        self._buffer[self.length] = token
-        self.length += 1
+    def append(self, *tokens: int) -> None:
+        self._sampled_at, self.length = self.length, self.length + len(tokens)
+        self._buffer[self._sampled_at : self.length] = tokens

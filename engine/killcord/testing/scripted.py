@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from killcord.backend.protocol import BackendInfo, Chunk, Logits, StepInterrupted
+from killcord.backend.protocol import BackendInfo, Chunk, Embedding, Logits, StepInterrupted
 from killcord.progress import Report
 from killcord.settings import DEFAULT_TOKENS, MAX_SEQUENCES, Settings
 from killcord.testing.memory import WINDOW, MemoryKind, ScriptedMemory
@@ -37,6 +37,8 @@ class ScriptedBackend:
     the prompt's text to either. With none, the model babbles without end, and each token is a hash of all
     that its sequence holds, so that any mix-up of memory shows in the text.
 
+    With `dimensions` it is an embedding model instead, whose vectors are hashes of its inputs.
+
     `before_step` runs on the worker thread: raise in it for a failure, block in it for a hang.
     """
 
@@ -53,6 +55,7 @@ class ScriptedBackend:
         trained_ctx: int = DEFAULT_TOKENS,
         chat_template: str | None = CHATML,
         adds_bos: bool = False,
+        dimensions: int | None = None,
     ) -> None:
         self.reply = reply
         self.step_seconds = step_seconds
@@ -67,25 +70,29 @@ class ScriptedBackend:
         self._trained_ctx = trained_ctx
         self._chat_template = chat_template
         self._interrupt = threading.Event()
+        self._embedding = Embedding(dimensions, (), ()) if dimensions else None
         self._kind = memory
         self._sequence_ids = sequence_ids
         self._scripts: dict[int, list[int]] = {}
 
     def load(self, settings: Settings, report: Report) -> Self:
         self.closed = False
+        if self.reply is not None and not callable(self.reply):
+            self._tokens(self.reply)  # so that a grammar knows its pieces
         self.info = BackendInfo(
             name="scripted",
             description="a scripted model",
-            trained_ctx=self._trained_ctx,
+            trained_ctx=512 if self._embedding else self._trained_ctx,
             kv_tokens=settings.kv_tokens or max(DEFAULT_TOKENS, settings.ctx or 0),
             max_batch=512,
             sequence_ids=max(self._sequence_ids, settings.slots + 1),
-            can_fork=True,
+            can_fork=not self._embedding,
             needs_checkpoints=self._kind != "attention",
             window=WINDOW if self._kind == "window" else 0,
             spare_bytes=2**30,
             chat_template=self._chat_template,
             guessed_token_seconds=max(self.token_seconds, 1e-5),
+            embedding=self._embedding,
         )
         self.memory = ScriptedMemory(self._kind, self.info.kv_tokens, self.info.sequence_ids)
         return self
@@ -108,6 +115,11 @@ class ScriptedBackend:
             raise StepInterrupted
         self.computed_tokens += step.tokens
         self.memory.append({chunk.sequence_id: chunk.tokens for chunk in chunks})
+
+        if self._embedding:
+            seeds = (list(self.memory.digest(chunk.sequence_id)) for chunk in chunks)
+            size = self._embedding.dimensions
+            return np.stack([np.random.default_rng(seed).standard_normal(size, np.float32) for seed in seeds])
 
         answered = [chunk for chunk in chunks if chunk.wants_logits]
         logits = np.full((len(answered), self.tokenizer.size), _UNLIKELY, np.float32)

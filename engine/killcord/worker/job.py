@@ -1,12 +1,14 @@
 """What trio hands to the worker, and what comes back."""
 
-from collections.abc import Callable
+import time
+from collections import abc
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from killcord.backend.protocol import Logits
 from killcord.errors import KillcordError
 from killcord.events import FinishCause
-from killcord.sampling.sampler import Sample, Sampler
+from killcord.sampling.sampler import Sample
 from killcord.scheduling.sequence import Sequence
 
 
@@ -14,21 +16,22 @@ class CancelToken:
     """Set on the trio side, polled by the worker between batches. A set token stays set."""
 
     def __init__(self) -> None:
-        self._is_set = False
+        self.set_at: float | None = None
 
     def set(self) -> None:
-        self._is_set = True
+        self.set_at = self.set_at or time.monotonic()
 
     @property
     def is_set(self) -> bool:
-        return self._is_set
+        return self.set_at is not None
 
 
 class Update(NamedTuple):
     """News of one job. Its last update is `released`: by then it holds no slot and no place in the queue."""
 
-    sample: Sample | None = None
-    cause: FinishCause | None = None
+    samples: abc.Sequence[Sample] = ()
+    cause: FinishCause | None = None  # why the last sample is the last
+    vector: Logits | None = None
     error: KillcordError | None = None
     released: bool = False
 
@@ -38,9 +41,10 @@ class Job:
     request_id: str
     choice: int
     sequence: Sequence
-    sampler: Sampler
-    cause_when_full: FinishCause
-    on_update: Callable[["Job", Update], None]  # called on the trio thread; must not raise
+    respond: abc.Callable[[Logits, Sequence], Update]  # called on the worker thread
+    on_update: abc.Callable[["Job", Update], None]  # called on the trio thread; must not raise
     created_at: float
-    admitted_at: float | None = None
     token: CancelToken = field(default_factory=CancelToken)
+    admitted_at: float | None = None
+    slot: int | None = None  # a number for display; a paused job may come back to another
+    steps_after_cancel: int = 0

@@ -1,13 +1,14 @@
-"""Loads a backend on a thread, which is told to stop when the caller is cancelled."""
+"""Runs a download or a load on a thread, which is told to stop when the caller is cancelled."""
 
 import threading
+from collections.abc import Callable
+from typing import TypeVar
 
 import trio
 
-from killcord.backend.protocol import Backend, Loader
-from killcord.progress import Progress
-from killcord.settings import Settings
+from killcord.progress import Progress, Report
 
+_Result = TypeVar("_Result")
 _TIDY_SECONDS = 1.0
 
 
@@ -15,27 +16,31 @@ class _Abandoned(BaseException):
     """Unwinds the loading thread; no `except Exception` on the way may take it for a failure."""
 
 
-async def load_backend(loader: Loader, settings: Settings) -> Backend:
+async def run_slow(
+    work: Callable[[Report], _Result],
+    on_progress: Report | None,
+    discard: Callable[[_Result], None] = lambda _: None,
+) -> _Result:
     """Cancellation waits only briefly for the thread to tidy up, since it may be stuck on the network."""
     ended = threading.Event()
     lock = threading.Lock()
-    loaded: list[Backend] = []
+    loaded: list[_Result] = []
     abandoned = False
 
     def report(progress: Progress) -> None:
         if abandoned:
             raise _Abandoned
-        if settings.on_progress:
-            settings.on_progress(progress)
+        if on_progress:
+            on_progress(progress)
 
     def load() -> None:
         try:
-            backend = loader.load(settings, report)
+            result = work(report)
             with lock:
                 if abandoned:
-                    backend.close()
+                    discard(result)
                 else:
-                    loaded.append(backend)
+                    loaded.append(result)
         finally:
             ended.set()
 
@@ -44,8 +49,8 @@ async def load_backend(loader: Loader, settings: Settings) -> Backend:
     except BaseException:
         with lock:
             abandoned = True
-        for backend in loaded:
-            backend.close()
+        for result in loaded:
+            discard(result)
         with trio.CancelScope(shield=True):
             await trio.to_thread.run_sync(ended.wait, _TIDY_SECONDS)
         raise

@@ -5,6 +5,7 @@ import threading
 import time
 from collections import Counter
 from dataclasses import dataclass
+from itertools import count
 
 import trio
 
@@ -29,6 +30,7 @@ class Snapshot:
     requests: list[LiveRequest]
     cache: CacheStatus
     counts: Counter[str]
+    most_steps_after_cancel: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +52,7 @@ class Worker:
         self._jobs: dict[Sequence, Job] = {}
         self._step: _Step | None = None
         self._counts = Counter[str]()
+        self._most_steps_after_cancel = 0
         self._ended: str | None = None
         self._memory_in_doubt = False
         self._stopped = threading.Event()
@@ -97,7 +100,13 @@ class Worker:
             )
             requests = [_describe(self._jobs[sequence], phase) for sequence, phase in live]
             cache = self._scheduler.cache
-            return Snapshot(requests, cache.status(), self._counts + cache.counts)
+            return Snapshot(
+                requests, cache.status(), self._counts + cache.counts, self._most_steps_after_cancel
+            )
+
+    @property
+    def alive(self) -> bool:
+        return self._thread.is_alive()
 
     async def stop(self, patience: float) -> None:
         """End the thread, which closes the backend as it goes, however late that is."""
@@ -143,6 +152,7 @@ class Worker:
                 if plan.work or plan.operations:
                     self._backend.set_interrupt(False)
                     self._step = _Step(plan, [self._jobs[s] for s, _ in plan.work], time.monotonic())
+                    self._seat(self._step)
                     return self._step
                 self._outbox.send()
                 self._lock.wait()
@@ -153,10 +163,11 @@ class Worker:
         if not self._prepare_memory(step) or not plan.work:
             return
         began = time.monotonic()
-        for job in step.jobs:
-            job.admitted_at = job.admitted_at or step.started_at
         try:
-            logits = self._backend.step([chunk for _, chunk in plan.work])
+            try:
+                logits = self._backend.step([chunk for _, chunk in plan.work])
+            finally:
+                self._count_waste(step)
         except StepInterrupted:
             return  # Every job in it is cancelled, and goes before the next plan.
         except Exception as error:
@@ -166,19 +177,37 @@ class Worker:
             return
 
         sampled = [job for job, (_, chunk) in zip(step.jobs, plan.work, strict=True) if chunk.wants_logits]
-        updates = [self._sample(job, row) for job, row in zip(sampled, logits, strict=True)]
+        updates = [_respond(job, row) for job, row in zip(sampled, logits, strict=True)]
         with self._lock:
             self._scheduler.commit(plan, time.monotonic() - began)
+            generated = sum(len(update.samples) for update in updates)
             self._counts.update(
-                steps=1, prompt_tokens=int(plan.load.prompt_tokens), generated_tokens=len(updates)
+                steps=1, prompt_tokens=int(plan.load.prompt_tokens), generated_tokens=generated
             )
             for job, update in zip(sampled, updates, strict=True):
-                if update.sample:
-                    job.sequence.append(update.sample.token)
+                if update.samples:
+                    job.sequence.append(*(sample.token for sample in update.samples))
                 if update.released:
                     self._release(job, update)
                 else:
                     self._outbox.add(job, update)
+
+    def _seat(self, step: _Step) -> None:
+        for job in step.jobs:
+            job.admitted_at = job.admitted_at or step.started_at
+            if not job.sequence.streaming:
+                taken = {self._jobs[s].slot for s in self._scheduler.running if s is not job.sequence}
+                if job.slot is None or job.slot in taken:
+                    job.slot = next(slot for slot in count() if slot not in taken)
+
+    def _count_waste(self, step: _Step) -> None:
+        """The promise, measured: what was computed for jobs that nobody waits for."""
+        for job, (_, chunk) in zip(step.jobs, step.plan.work, strict=True):
+            if job.token.is_set:
+                with self._lock:
+                    job.steps_after_cancel += 1
+                    self._counts["abandoned_tokens"] += len(chunk.tokens)
+                    self._most_steps_after_cancel = max(self._most_steps_after_cancel, job.steps_after_cancel)
 
     def _prepare_memory(self, step: _Step) -> bool:
         try:
@@ -204,17 +233,6 @@ class Worker:
             if start_over:
                 self._scheduler.start_over()
 
-    def _sample(self, job: Job, logits: Logits) -> Update:
-        try:
-            sample = job.sampler.sample(logits, job.sequence.tokens)
-        except Exception as error:
-            return Update(error=_failure(error), released=True)
-        if sample.token in self._backend.tokenizer.end_tokens:
-            return Update(sample, "end_of_turn", released=True)
-        if job.sequence.room == 1:
-            return Update(sample, job.cause_when_full, released=True)
-        return Update(sample)
-
     def _release(self, job: Job, update: Update) -> None:
         self._remove(job, keep=update.error is None)
         self._outbox.add(job, update)
@@ -222,6 +240,13 @@ class Worker:
     def _remove(self, job: Job, *, keep: bool = True) -> None:
         self._scheduler.remove(job.sequence, keep=keep)
         del self._jobs[job.sequence]
+
+
+def _respond(job: Job, row: Logits) -> Update:
+    try:
+        return job.respond(row, job.sequence)
+    except Exception as error:
+        return Update(error=_failure(error), released=True)
 
 
 def _failure(error: Exception) -> KillcordError:

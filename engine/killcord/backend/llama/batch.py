@@ -28,9 +28,9 @@ class Batch:
             logits=self._outputs.ctypes.data_as(ctypes.POINTER(ctypes.c_int8)),
         )
 
-    def fill(self, chunks: Sequence[Chunk]) -> llama_cpp.llama_batch:
+    def fill(self, chunks: Sequence[Chunk], all_outputs: bool = False) -> llama_cpp.llama_batch:
         """More tokens than the capacity is a ValueError here, where llama.cpp would abort the process."""
-        self._outputs.fill(0)
+        self._outputs.fill(all_outputs)
         end = 0
         for chunk in chunks:
             begin, end = end, end + len(chunk.tokens)

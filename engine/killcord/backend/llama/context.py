@@ -34,8 +34,8 @@ class LlamaBackend:
         # llama.cpp asks whether to abort after every graph node, so a Python callback would take the
         # GIL thousands of times a second. `strlen` of this buffer gives the same answer from C.
         self._interrupt = ctypes.create_string_buffer(2)
-        libc = ctypes.CDLL("msvcrt" if sys.platform == "win32" else None)
-        asks = ctypes.cast(libc.strlen, llama_cpp.ggml_abort_callback)
+        self._libc = ctypes.CDLL("msvcrt" if sys.platform == "win32" else None)
+        asks = ctypes.cast(self._libc.strlen, llama_cpp.ggml_abort_callback)
         llama_cpp.llama_set_abort_callback(context, asks, ctypes.cast(self._interrupt, ctypes.c_void_p))
 
     def step(self, chunks: Sequence[Chunk]) -> Logits:
@@ -81,9 +81,11 @@ class LlamaBackend:
 
     def close(self) -> None:
         self._resources.close()
+        if hasattr(self._libc, "malloc_trim"):  # glibc keeps freed memory from the system until asked
+            self._libc.malloc_trim(0)
 
-    def _decode(self, chunks: Sequence[Chunk]) -> None:
-        code = llama_cpp.llama_decode(self._context, self._batch.fill(chunks))
+    def _decode(self, chunks: Sequence[Chunk], all_outputs: bool = False) -> None:
+        code = llama_cpp.llama_decode(self._context, self._batch.fill(chunks, all_outputs))
         if code == _ABORTED:
             raise StepInterrupted
         if code != 0:

@@ -8,17 +8,18 @@ import llama_cpp
 
 from killcord.backend.llama import machine
 from killcord.backend.llama.context import LlamaBackend
+from killcord.backend.llama.embedding import LlamaEmbedder
 from killcord.backend.llama.logs import captured_errors
 from killcord.backend.llama.model import LlamaModel, first_cause
-from killcord.backend.llama.tokenizer import LlamaTokenizer
-from killcord.backend.protocol import BackendInfo
+from killcord.backend.protocol import BackendInfo, Embedding
 from killcord.errors import ModelError
-from killcord.models import find_model
+from killcord.models import LocalModel, find_model
 from killcord.progress import Report
 from killcord.settings import DEFAULT_TOKENS, MAX_SEQUENCES, KVType, Settings
 
 _MAX_BATCH = 512
 _SMALLEST_POOL = 2048
+_LONGEST_EMBEDDED = 8192
 _SPARE_IDS = 8
 _TOKENS_PER_ID = 512
 _GUESSED_FLOPS = 1e11
@@ -43,35 +44,39 @@ _FLASH_ATTENTION = {
 
 @dataclass(frozen=True)
 class LlamaLoader:
-    model: str | os.PathLike[str]
+    model: str | os.PathLike[str] | LocalModel
 
     def load(self, settings: Settings, report: Report) -> LlamaBackend:
-        local = find_model(self.model, report)
+        local = self.model if isinstance(self.model, LocalModel) else find_model(self.model, report)
         with ExitStack() as resources:
             model = LlamaModel(local.name, local.path, settings.gpu_layers, report)
             resources.callback(model.close)
-            vocab = llama_cpp.llama_model_get_vocab(model.handle)
-            if not model.generates_text or not vocab or not llama_cpp.llama_vocab_type(vocab):
-                raise ModelError(f"{local.name} ({model.description}) is not a model that generates text")
+            tokenizer = model.tokenizer()
+            if tokenizer is None or not (model.generates_text or model.embeds):
+                raise ModelError(f"{local.name} ({model.description}) neither generates text nor embeds it")
             threads = settings.threads or machine.cores()
             context, pool = _open_context(model, settings, threads)
             resources.callback(llama_cpp.llama_free, context)
+            dimensions = llama_cpp.llama_model_n_embd_out(model.handle)
             device = "GPU" if model.on_gpu else "CPU"
             info = BackendInfo(
                 name=local.name,
                 description=f"{model.description} on the {device}, {threads} threads, {settings.kv_type} KV",
-                trained_ctx=llama_cpp.llama_model_n_ctx_train(model.handle),
+                trained_ctx=min(model.context_length, llama_cpp.llama_n_ctx_seq(context)),
                 kv_tokens=pool,
                 max_batch=llama_cpp.llama_n_batch(context),
                 sequence_ids=llama_cpp.llama_n_seq_max(context),
                 can_fork=model.can_fork,
-                needs_checkpoints=not model.attends_to_everything,
+                needs_checkpoints=not model.attends_to_everything and not model.embeds,
                 window=model.window,
                 spare_bytes=machine.spare_memory(model.mapped_bytes),
                 chat_template=model.chat_template,
                 guessed_token_seconds=2 * llama_cpp.llama_model_n_params(model.handle) / _GUESSED_FLOPS,
+                embedding=Embedding(dimensions, *tokenizer.wrapping()) if model.embeds else None,
             )
-            return LlamaBackend(context, LlamaTokenizer(vocab), info, resources.pop_all())
+            return (LlamaEmbedder if model.embeds else LlamaBackend)(
+                context, tokenizer, info, resources.pop_all()
+            )
 
 
 def _open_context(
@@ -89,6 +94,11 @@ def _open_context(
         params.n_seq_max = params.n_outputs_max = _sequence_ids(model, settings.slots, pool)
         # A parked sequence keeps one window cell. And llama.cpp would shrink the batch to the pool.
         params.n_ctx = max(pool + (params.n_seq_max if model.window else 0), _MAX_BATCH)
+        if model.embeds:
+            params.embeddings = True
+            # llama.cpp aborts unless such a batch divides evenly among the sequences.
+            params.n_ctx += -params.n_ctx % params.n_seq_max
+            params.n_batch = params.n_ubatch = params.n_outputs_max = params.n_ctx
         with captured_errors() as errors:
             if context := llama_cpp.llama_init_from_model(model.handle, params):
                 return context, pool
@@ -108,10 +118,11 @@ def _pool_sizes(model: LlamaModel, settings: Settings) -> list[int]:
 
     The system lends memory that it does not have, and kills the process later, so there we estimate.
     """
+    if model.embeds:  # Nothing outlasts a step, so the pool is one batch, which must hold any one input.
+        return [max(_MAX_BATCH, min(settings.ctx or _LONGEST_EMBEDDED, model.context_length))]
     token_bytes = 0 if model.on_gpu else model.kv_values_per_token * _KV_TYPES[settings.kv_type][1]
     total = machine.total_memory()
-    trained = llama_cpp.llama_model_n_ctx_train(model.handle)
-    least = settings.kv_tokens or max(_SMALLEST_POOL, min(settings.ctx or 0, trained))
+    least = settings.kv_tokens or max(_SMALLEST_POOL, min(settings.ctx or 0, model.context_length))
     if model.attends_to_everything and least * token_bytes > total:
         raise ModelError(
             f"a pool of {least} tokens needs {least * token_bytes / 2**30:.1f} GiB, and this machine "

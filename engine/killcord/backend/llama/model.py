@@ -7,11 +7,15 @@ from pathlib import Path
 import llama_cpp
 
 from killcord.backend.llama.logs import captured_errors
+from killcord.backend.llama.tokenizer import LlamaTokenizer
+from killcord.backend.llama.wordpiece import STRIP_ACCENTS_KEY, WordPieceTokenizer
 from killcord.errors import ModelError
 from killcord.progress import Progress, Report
 
 # Their memory is indexed or compressed, and llama.cpp does not copy a part of it.
 _UNFORKABLE = ("glm5-next", "qwen4exp", "kimi-k31", "deepseek4", "deepseek41")
+_LONGEST_WORD = 100  # BERT's own
+_POOLINGS = ("1", "2", "3")  # mean, first token, last token
 
 
 class LlamaModel:
@@ -28,6 +32,9 @@ class LlamaModel:
         size = path.stat().st_size
         params = llama_cpp.llama_model_default_params()
         params.n_gpu_layers = -1 if gpu_layers is None else gpu_layers
+        overrides = (llama_cpp.llama_model_kv_override * 2)()  # an empty key ends the list
+        overrides[0].tag, overrides[0].key = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_BOOL, STRIP_ACCENTS_KEY.encode()
+        params.kv_overrides = overrides
         params.progress_callback = llama_cpp.llama_progress_callback(on_progress)
         with captured_errors() as errors:
             llama_cpp.llama_backend_init()
@@ -54,12 +61,31 @@ class LlamaModel:
         return template.decode(errors="replace") if template else None
 
     @property
+    def embeds(self) -> bool:
+        return self._own("pooling_type") in _POOLINGS
+
+    @property
+    def context_length(self) -> int:
+        return int(llama_cpp.llama_model_n_ctx_train(self.handle))
+
+    def tokenizer(self) -> LlamaTokenizer | None:
+        vocab = llama_cpp.llama_model_get_vocab(self.handle)
+        if not vocab or not (kind := llama_cpp.llama_vocab_type(vocab)):
+            return None
+        if kind != llama_cpp.LLAMA_VOCAB_TYPE_WPM:
+            return LlamaTokenizer(vocab)
+        strips = self._metadata(STRIP_ACCENTS_KEY) or self._metadata("tokenizer.ggml.normalizer.lowercase")
+        longest_word = int(self._metadata("killcord.tokenizer.max_word_chars") or _LONGEST_WORD)
+        return WordPieceTokenizer(vocab, strips != "false", longest_word)
+
+    @property
     def generates_text(self) -> bool:
         return (
             llama_cpp.llama_model_has_decoder(self.handle)
             and not llama_cpp.llama_model_has_encoder(self.handle)
             and not llama_cpp.llama_model_is_diffusion(self.handle)
             and self._own("attention.causal") != "false"
+            and self._own("pooling_type") in ("", "0")
         )
 
     @property
@@ -72,7 +98,7 @@ class LlamaModel:
 
     @property
     def can_fork(self) -> bool:
-        return self._metadata("general.architecture") not in _UNFORKABLE
+        return not self.embeds and self._metadata("general.architecture") not in _UNFORKABLE
 
     @property
     def attends_to_everything(self) -> bool:

@@ -56,12 +56,18 @@ class LlamaTokenizer:
             piece = self._pieces[token] = buffer.raw
         return piece
 
-    def _tokenize(self, text: str) -> list[int]:
+    def wrapping(self) -> tuple[list[int], list[int]]:
+        """The tokens that the model wants before and after a whole input, such as CLS and SEP."""
+        plain, wrapped = self._tokenize("a"), self._tokenize("a", add_special=True)
+        start = wrapped.index(plain[0])
+        return wrapped[:start], wrapped[start + len(plain) :]
+
+    def _tokenize(self, text: str, add_special: bool = False) -> list[int]:
         data = text.encode()
         # A token for each byte at worst, where a space may first become the three bytes of U+2581.
         room = 3 * len(data) + 8
         tokens = (llama_cpp.llama_token * room)()
-        count = llama_cpp.llama_tokenize(self._vocab, data, len(data), tokens, room, False, False)
+        count = llama_cpp.llama_tokenize(self._vocab, data, len(data), tokens, room, add_special, False)
         if count < 0:
             raise OverflowError(f"{len(data)} bytes of text made {-count} tokens")
         return tokens[:count]

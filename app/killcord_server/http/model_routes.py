@@ -1,0 +1,112 @@
+"""The paths that use a model."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import trio
+from quart import Response
+
+from killcord import ChatRequest, Engine, EngineUnavailable, InvalidRequest, QueueFull
+from killcord_server.dialects import embeddings, endpoints, tokens
+from killcord_server.dialects.base import Call, Stamp
+from killcord_server.http.exchange import lifetime
+from killcord_server.http.failures import failure_of
+from killcord_server.http.service import Service, json_response
+from killcord_server.http.streaming import stream
+
+logger = logging.getLogger("killcord.request")
+
+
+class ModelRoutes:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    async def generate(self, read: Callable[[bytes], Call]) -> Response:
+        life, service = lifetime(), self._service
+        ticket = life.ticket
+        with self._computing():
+            with self._until_accepted():
+                call = await service.read(read)
+                name, engine = await service.engine(call.model)
+                scope = engine.group(call.requests, id=ticket.id, owner=ticket.owner)
+                group = ticket.group = await life.resources.enter_async_context(scope)
+            encoder = call.encoder(Stamp(ticket.id, name, int(time.time()), group.prompt_tokens))
+            if call.streamed:
+                return await stream(group, encoder, service.limits.keep_alive_seconds)
+            return json_response(encoder.whole(await group.collect()))
+
+    async def embed(self) -> Response:
+        with self._computing():
+            with self._until_accepted():
+                body = await self._service.read(embeddings.read)
+                name, engine = await self._service.engine(body.model)
+                embeddings.check_dimensions(body, engine.info)
+            try:
+                result = await engine.embed(body.inputs, id=lifetime().ticket.id)
+            except (InvalidRequest, QueueFull) as refusal:
+                self._note_refusal(refusal)
+                raise
+        return json_response(await trio.to_thread.run_sync(embeddings.reply, body, name, result))
+
+    async def count_tokens(self) -> Response:
+        engine, chat = await self._chat("/v1/messages")
+        return json_response(endpoints.count_tokens_body(await engine.count_tokens(chat)))
+
+    async def apply_template(self) -> Response:
+        engine, chat = await self._chat("/v1/chat/completions")
+        return json_response({"prompt": await engine.render(chat)})
+
+    async def tokenize(self) -> Response:
+        body = await self._service.read(tokens.read_tokenize)
+        _, engine = await self._service.engine(body.model)
+        ids = await engine.tokenize(body.content, add_bos=body.add_special, markers=body.parse_special)
+        if not body.with_pieces:
+            return json_response({"tokens": ids})
+        pieces = await engine.pieces(ids)
+        return json_response(
+            {"tokens": await trio.to_thread.run_sync(list, map(tokens.with_piece, ids, pieces))}
+        )
+
+    async def detokenize(self) -> Response:
+        body = await self._service.read(tokens.read_detokenize)
+        _, engine = await self._service.engine(body.model)
+        return json_response({"content": await engine.detokenize(body.tokens)})
+
+    async def _chat(self, path: str) -> tuple[Engine, ChatRequest]:
+        call = await self._service.read(endpoints.ENDPOINTS[path].read)
+        (chat,) = call.requests
+        assert isinstance(chat, ChatRequest)
+        return (await self._service.engine(call.model))[1], chat
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        """Makes the request one that can be cancelled by id, can time out, and is waited for in a drain."""
+        life, service = lifetime(), self._service
+        service.tickets.add(life.ticket)
+        life.resources.callback(service.tickets.remove, life.ticket)
+        with life.ticket.stoppable(life.nursery):
+            yield
+
+    @contextmanager
+    def _until_accepted(self) -> Iterator[None]:
+        """Once a request is accepted the library logs it. Until then, that is up to us."""
+        try:
+            if self._service.draining:
+                raise EngineUnavailable("the server is stopping")
+            yield
+        except trio.Cancelled:
+            self._note("cancelled", "not_yet_queued")
+            raise
+        except Exception as error:
+            self._note_refusal(error)
+            raise
+
+    def _note_refusal(self, error: Exception) -> None:
+        failure = failure_of(error)
+        self._note("refused", failure.code, f" status={failure.status}")
+
+    def _note(self, outcome: str, cause: str, more: str = "") -> None:
+        logger.info("id=%s outcome=%s cause=%s%s", lifetime().ticket.id, outcome, cause, more)
+        self._service.metrics.count_request("", outcome, cause)

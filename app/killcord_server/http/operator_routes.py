@@ -1,0 +1,78 @@
+"""The paths that tell of the server, and steer it."""
+
+import msgspec
+from prometheus_client import CONTENT_TYPE_LATEST
+from quart import Response
+from werkzeug.exceptions import NotFound
+
+from killcord import EngineUnavailable
+from killcord_server.dialects import endpoints, openai
+from killcord_server.dialects.base import read_body
+from killcord_server.hosting import HostedModel
+from killcord_server.http.exchange import lifetime
+from killcord_server.http.service import Service, json_response
+from killcord_server.monitor import page, report
+
+
+class _Named(msgspec.Struct):
+    model: str | None = None
+
+
+class OperatorRoutes:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._models = service.models
+        self._page = page.load()
+
+    async def health(self) -> Response:
+        if problem := self._problem():
+            raise EngineUnavailable(problem)
+        return json_response({"status": "ok"})
+
+    async def status(self) -> Response:
+        return json_response(report.status(self._models, self._problem()))
+
+    async def timeline(self) -> Response:
+        return json_response(report.timeline(self._models))
+
+    async def metrics(self) -> Response:
+        return Response(self._service.metrics.exposition(self._models), content_type=CONTENT_TYPE_LATEST)
+
+    async def page(self) -> Response:
+        return Response(self._page.html, headers=self._page.headers, content_type="text/html; charset=utf-8")
+
+    async def models(self) -> Response:
+        return json_response(endpoints.models_body([_card(model) for model in self._models.all]))
+
+    async def model(self, name: str) -> Response:
+        return json_response(_card(self._models.pick(name)))
+
+    async def load(self) -> Response:
+        model = await self._named()
+        async with model.use():
+            return json_response({"model": model.name, "state": "loaded"})
+
+    async def unload(self) -> Response:
+        model = await self._named()
+        await model.unload()
+        return json_response({"model": model.name, "state": "unloaded"})
+
+    async def cancel(self, name: str) -> Response:
+        owner = lifetime().ticket.owner
+        tickets = [one for one in self._service.tickets if one.owner == owner and one.answers_to(name)]
+        if not tickets:
+            raise NotFound("you have no open request with this id")
+        for ticket in tickets:
+            ticket.stop("by_id")
+        return json_response({"id": name, "cancelled": True})
+
+    async def _named(self) -> HostedModel:
+        body = await self._service.read(lambda data: read_body(data or b"{}", _Named, {}))
+        return self._models.named(body.model)
+
+    def _problem(self) -> str | None:
+        return "the server is stopping" if self._service.draining else self._models.problem()
+
+
+def _card(model: HostedModel) -> dict[str, object]:
+    return openai.model_card(model.name, model.created, model.engine.info.ctx if model.engine else None)

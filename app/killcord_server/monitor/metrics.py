@@ -1,0 +1,116 @@
+"""/metrics, for Prometheus."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from killcord import Engine, Observer, Outcome
+from killcord_server.hosting import Models
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_GAUGES = {
+    "loaded": "1 while the model is in memory",
+    "running": "Sequences that hold a slot",
+    "waiting": "Sequences that wait for one",
+    "slots": "Sequences that can run at once",
+    "kv_pool_tokens": "The size of the KV pool",
+    "kv_running_tokens": "Pool cells that running sequences hold",
+    "kv_cached_tokens": "Pool cells that only finished sequences hold",
+    "checkpoints": "Checkpoints that are kept",
+    "checkpoint_bytes": "Their size",
+}
+_COUNTERS = {
+    "steps": "Batches computed",
+    "prompt_tokens": "Prompt tokens computed",
+    "cached_tokens": "Prompt tokens taken from the cache",
+    "generated_tokens": "Tokens generated",
+    "abandoned_tokens": "Tokens in steps that were running when their request was cancelled",
+    "pauses": "Sequences paused for lack of room",
+    "checkpoints_made": "Checkpoints made",
+    "checkpoints_evicted": "Checkpoints evicted",
+    "checkpoints_restored": "Checkpoints restored",
+    "full_recomputations": "Known prompts that were computed from their start",
+}
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._registry = CollectorRegistry()
+        ProcessCollector(registry=self._registry)
+        labels = ["model", "outcome", "cause"]
+        self._requests = Counter(
+            "killcord_requests", "Requests that have ended", labels, registry=self._registry
+        )
+        self._histograms = [
+            Histogram(f"killcord_{name}_seconds", about, ["model"], registry=self._registry, buckets=_SECONDS)
+            for name, about in {
+                "first_token": "From a request's arrival at the engine to a choice's first token",
+                "token_gap": "Between two steps that gave one choice tokens",
+                "cancel_to_free": "From a hang-up or other cancellation until the slot was free",
+            }.items()
+        ]
+
+    def observer(self, model: str) -> Observer:
+        return _Observer(self, model, [histogram.labels(model) for histogram in self._histograms])
+
+    def count_request(self, model: str, outcome: str, cause: str) -> None:
+        self._requests.labels(model, outcome, cause).inc()
+
+    def exposition(self, models: Models) -> bytes:
+        return generate_latest(_Live(models)) + generate_latest(self._registry)
+
+
+class _Observer(Observer):
+    def __init__(self, metrics: Metrics, model: str, histograms: list[Histogram]) -> None:
+        self._metrics = metrics
+        self._model = model
+        self._first_token, self._gap, self._freed = histograms
+
+    def first_token(self, seconds: float) -> None:
+        self._first_token.observe(seconds)
+
+    def gap(self, seconds: float) -> None:
+        self._gap.observe(seconds)
+
+    def freed(self, seconds: float) -> None:
+        self._freed.observe(seconds)
+
+    def ended(self, outcome: Outcome, cause: str) -> None:
+        self._metrics.count_request(self._model, outcome, cause)
+
+
+@dataclass(frozen=True)
+class _Live:
+    models: Models
+
+    def collect(self) -> Iterator[Metric]:
+        gauges = {model.name: _gauges(model.engine) for model in self.models.all}
+        totals = {model.name: model.totals() for model in self.models.all}
+        for family, names, figures in (
+            (GaugeMetricFamily, _GAUGES, gauges),
+            (CounterMetricFamily, _COUNTERS, totals),
+        ):
+            for name, about in names.items():
+                metric = family(f"killcord_{name}", about, labels=["model"])
+                for model, values in figures.items():
+                    metric.add_metric([model], values.get(name, 0))
+                yield metric
+
+
+def _gauges(engine: Engine | None) -> dict[str, int]:
+    if engine is None:
+        return {}
+    status = engine.status()
+    return {
+        "loaded": 1,
+        "running": status.running,
+        "waiting": status.waiting,
+        "slots": engine.info.slots,
+        "kv_pool_tokens": engine.info.kv_tokens,
+        "kv_running_tokens": status.cache.running_tokens,
+        "kv_cached_tokens": status.cache.cached_tokens,
+        "checkpoints": status.cache.checkpoints,
+        "checkpoint_bytes": status.cache.checkpoint_bytes,
+    }

@@ -1,0 +1,60 @@
+"""One choice of an accepted request -> a job for the worker, and the assembler of its reply."""
+
+import secrets
+from collections.abc import Callable, Hashable
+
+from killcord.backend.protocol import Tokenizer
+from killcord.chat.assembly import Assembler
+from killcord.embeddings import EmbeddingRequest
+from killcord.events import FinishCause
+from killcord.generation.run import Run, Strand
+from killcord.generation.texts import Ready
+from killcord.requests import Request
+from killcord.sampling.guide import Guide
+from killcord.sampling.sampler import Sampler
+from killcord.scheduling.sequence import Sequence
+from killcord.status import EngineInfo
+from killcord.worker.job import Job, Update
+from killcord.worker.responders import Continuer, normalised
+
+
+def make_strand(
+    run: Run,
+    choice: int,
+    owner: str,
+    info: EngineInfo,
+    tokenizer: Tokenizer,
+    on_update: Callable[[Job, Update], None],
+) -> Strand:
+    request, ready = run.request, run.ready
+    assert ready
+    prompt = ready.prepared.prompt
+    if isinstance(request, EmbeddingRequest):
+        return Strand(
+            run, Job(run.id, choice, Sequence(prompt, 0), normalised, on_update, run.created_at), None
+        )
+
+    limit = request.max_tokens or info.default_max_tokens
+    cause: FinishCause = "max_tokens" if request.max_tokens else "default_cap"
+    if limit > info.ctx - run.prompt_tokens:
+        limit, cause = info.ctx - run.prompt_tokens, "context_full"
+    namespace: Hashable = ready.unique if request.namespace is None else (owner, request.namespace)
+    sequence = Sequence(
+        prompt, limit, namespace, repeatable=request.seed is not None or request.temperature == 0
+    )
+    ends = tokenizer.end_tokens
+    continuer = Continuer(Sampler(request, choice, ends), _guide(request, ready, tokenizer), ends, cause)
+    assembler = Assembler(request, ready.prepared, secrets.token_hex(12), choice, tokenizer, sequence)
+    return Strand(run, Job(run.id, choice, sequence, continuer, on_update, run.created_at), assembler)
+
+
+def _guide(request: Request, ready: Ready, tokenizer: Tokenizer) -> Guide | None:
+    limit = ready.prepared.reasoning_limit
+    if ready.matcher is None and limit is None:
+        return None
+    return Guide(
+        ready.matcher and ready.matcher.deep_copy(),
+        limit.watch().feed if limit else None,
+        end_token=min(tokenizer.end_tokens, default=0),
+        skips=request.logprobs is None,  # a token that is not sampled has no logprob
+    )

@@ -1,0 +1,19 @@
+"""A way to hear of requests as they go, for metrics."""
+
+from killcord.status import Outcome
+
+
+class Observer:
+    """Subclass it, and pass one to `open_engine`. It is called on the trio thread, and must not raise."""
+
+    def first_token(self, seconds: float) -> None:
+        """Since the request arrived."""
+
+    def gap(self, seconds: float) -> None:
+        """Between two steps that gave one choice tokens."""
+
+    def freed(self, seconds: float) -> None:
+        """From a choice's cancellation until it held no slot and no place in the queue."""
+
+    def ended(self, outcome: Outcome, cause: str) -> None:
+        """Once for each request that was accepted."""
