@@ -1,6 +1,7 @@
 """The OpenAI endpoints, through the official SDK."""
 
 import logging
+import re
 from functools import partial
 
 import pytest
@@ -136,7 +137,8 @@ async def test_models_health_and_status():
         async with await client.chat.completions.create(model="any", messages=HI, stream=True) as stream:
             chunk = await anext(stream)
             status = await server.status()
-    assert (status["running"], status["waiting"], status["slots"], status["ctx"]) == (1, 0, 16, 4000)
+    (model,) = status["models"]
+    assert (status["running"], status["waiting"], model["slots"], model["ctx"]) == (1, 0, 16, 4000)
     assert ["chatcmpl-" + request["id"] for request in status["requests"]] == [chunk.id]
 
 
@@ -153,7 +155,7 @@ async def test_each_request_has_one_log_line_without_its_text(caplog):
         "7",
     )
     assert int(fields["queue_ms"]) <= int(fields["first_token_ms"]) <= int(fields["total_ms"])
-    assert refused == "id=- outcome=refused cause=invalid_request status=400"
+    assert re.fullmatch("id=[0-9a-f]+ outcome=refused cause=invalid_request status=400", refused)
     assert "secret" not in caplog.text
 
 

@@ -2,7 +2,6 @@
 
 from datetime import UTC, datetime
 
-from killcord import EngineInfo
 from killcord_server.dialects.base import JSON, Failure
 
 _ERROR_TYPES = {
@@ -13,6 +12,7 @@ _ERROR_TYPES = {
     413: "request_too_large",
     429: "rate_limit_error",
     503: "overloaded_error",
+    504: "timeout_error",
 }
 
 
@@ -26,11 +26,11 @@ def error_body(failure: Failure) -> JSON:
     return {"type": "error", "error": {"type": kind, "message": message}}
 
 
-def model_fields(info: EngineInfo, created: int) -> JSON:
+def model_fields(name: str, created: int, ctx: int | None) -> JSON:
     return {
         "type": "model",
-        "display_name": info.model,
+        "display_name": name,
         "created_at": datetime.fromtimestamp(created, UTC).isoformat(),
         "lifecycle": "active",
-        "max_input_tokens": info.ctx,
+        "max_input_tokens": ctx,
     }

@@ -29,6 +29,7 @@ _UNSUPPORTED: Unsupported = UNSUPPORTED | {
     "web_search_options": [],
     "verbosity": ["medium"],
     "store": [False],
+    "moderation": [],
 }
 
 

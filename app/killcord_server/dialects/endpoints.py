@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 
-from killcord import ChatRequest
 from killcord_server.dialects import anthropic, chat_completions, completions, openai
 from killcord_server.dialects.base import JSON, Dialect, Failure
 from killcord_server.dialects.messages import request as messages
@@ -24,12 +23,6 @@ ENDPOINTS: Mapping[str, Dialect] = MappingProxyType(
 def error_body(path: str, failure: Failure) -> object:
     is_anthropic = f"{path}/".startswith(f"{_MESSAGES}/")
     return anthropic.error_body(failure) if is_anthropic else openai.error_body(failure)
-
-
-def read_count_tokens(data: bytes) -> ChatRequest:
-    (request,) = messages.read(data).requests
-    assert isinstance(request, ChatRequest)
-    return request
 
 
 def count_tokens_body(count: int) -> object:

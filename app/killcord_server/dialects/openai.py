@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import msgspec
 
-from killcord import Choice, EngineInfo, Event, Finished, Logprob, Result, Text, Usage
+from killcord import Choice, Event, Finished, Logprob, Result, Text, Usage
 from killcord_server.dialects import anthropic
 from killcord_server.dialects.base import JSON, Failure, Stamp, sse
 
@@ -122,7 +122,7 @@ def error_body(failure: Failure) -> JSON:
     return {"error": {"message": failure.message, "type": kind, "param": failure.field, "code": failure.code}}
 
 
-def model_card(info: EngineInfo, created: int) -> JSON:
+def model_card(name: str, created: int, ctx: int | None) -> JSON:
     """Both APIs have their models at one path, so a card has the fields of both."""
-    card = {"id": info.model, "object": "model", "created": created, "owned_by": "killcord"}
-    return card | {"max_model_len": info.ctx} | anthropic.model_fields(info, created)
+    card = {"id": name, "object": "model", "created": created, "owned_by": "killcord"}
+    return card | {"max_model_len": ctx} | anthropic.model_fields(name, created, ctx)

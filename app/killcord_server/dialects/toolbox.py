@@ -17,9 +17,7 @@ class Function(msgspec.Struct):
     strict: bool = False
 
     def tool(self) -> Tool:
-        if self.parameters:
-            return Tool(self.name, self.description, self.parameters, self.strict)
-        return Tool(self.name, self.description, strict=self.strict)
+        return Tool(self.name, self.description, self.parameters or {}, self.strict)
 
 
 class Toolbox:
