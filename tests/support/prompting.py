@@ -2,9 +2,15 @@
 
 from datetime import datetime
 
+NOW = datetime(2027, 1, 1)
+
+
+def prepared(prompter, request):
+    return prompter.prepare(request, 10**7, NOW, lambda: None)
+
 
 def prompt_of(prompter, request):
-    return prompter.prepare(request, 10**6, datetime(2027, 1, 1), lambda: None).prompt
+    return prepared(prompter, request).prompt
 
 
 def prompt_ids(prompter, request):

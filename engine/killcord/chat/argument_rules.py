@@ -155,6 +155,10 @@ class ArgumentRules:
 
     def _quoted_value(self, syntax: Literals, schema: Schema, depth: int) -> str:
         kind = schema.get("type")
+        if not keywords(schema):
+            return either(
+                [f"{literal(syntax.quote)} {self._bare_text({}, syntax.quote)}", self._json(schema)]
+            )
         if is_bare_text(schema) or (kind == "string" and self.rules.lenient):
             text = self._bare_text(schema if is_bare_text(schema) else {}, syntax.quote)
             return f"{literal(syntax.quote)} {text}"

@@ -71,7 +71,8 @@ class Chats:
             return "closed", 0
         end = text[-_LONGEST_OPENING:]
         start: Start = "undecided"
-        if _ends_with(end, thinking.close):
+        # Where a reply is a series of messages, every prompt ends as reasoning does.
+        if _ends_with(end, thinking.close) and not self._format.answer:
             start, end = "closed", end.rstrip().removesuffix(thinking.close.strip())
         if _ends_with(end, thinking.open):
             end = end.rstrip().removesuffix(thinking.open.strip())

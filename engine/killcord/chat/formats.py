@@ -3,6 +3,7 @@
 Strings are as the models were trained to write them. The parser is lenient about their whitespace.
 NAME, ID and KEY stand for a tool's name, a call's id and a parameter's name, and TEXT for prose.
 """
+# ruff: noqa: RUF001
 
 import re
 from collections.abc import Mapping
@@ -90,6 +91,15 @@ _MISTRAL = Format(
     thinking=Thinking("[THINK]", "[/THINK]"),
     id_length=9,
 )
+_DEEPSEEK = Format(
+    "DeepSeek",
+    signs=("<｜tool▁calls▁begin｜>", "<｜tool▁sep｜>"),
+    before="<｜tool▁calls▁begin｜>",
+    heads=("<｜tool▁call▁begin｜>NAME<｜tool▁sep｜>",),
+    tails=("<｜tool▁call▁end｜>",),
+    after="<｜tool▁calls▁end｜>",
+    thinking=Thinking("<think>", "</think>"),
+)
 _NEXT_MESSAGE = "<|end|><|start|>assistant"
 
 # For templates that know nothing of tools. Most models have met Hermes' format in their training.
@@ -141,15 +151,15 @@ FORMATS = (
         tails=("<tool_call|>",),
         thinking=Thinking("<|channel>thought\n", "\n<channel|>"),
     ),
-    Format(
-        "DeepSeek",
-        signs=("<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<think></think>"),  # noqa: RUF001
-        before="<｜tool▁calls▁begin｜>",  # noqa: RUF001
-        heads=("<｜tool▁call▁begin｜>NAME<｜tool▁sep｜>",),  # noqa: RUF001
-        tails=("<｜tool▁call▁end｜>",),  # noqa: RUF001
-        after="<｜tool▁calls▁end｜>",  # noqa: RUF001
-        thinking=Thinking("<think>", "</think>"),
+    replace(
+        _DEEPSEEK,
+        name="DeepSeek R1",
+        signs=(*_DEEPSEEK.signs, "```json"),
+        heads=("<｜tool▁call▁begin｜>function<｜tool▁sep｜>NAME\n```json\n",),
+        tails=("\n```<｜tool▁call▁end｜>",),
+        between="\n",
     ),
+    _DEEPSEEK,
     Format(
         "LFM2",
         signs=("List of tools: ",),

@@ -12,7 +12,7 @@ from killcord.chat.lark import ANY_TEXT, Rules, Unenforceable, either, literal, 
 from killcord.chat.outputs import JsonObject, JsonSchema, Output, Regex
 from killcord.chat.parsing import Expected
 from killcord.chat.scanning import GAP, between_gaps
-from killcord.chat.schemas import without
+from killcord.chat.schemas import outline, without
 from killcord.chat.tools import ToolChoice, UseTool
 from killcord.errors import InvalidRequest
 
@@ -92,7 +92,7 @@ class Grammars:
             return name, str(rules)
 
         schema = json.loads(schema_text)
-        for candidate in () if strict else (schema, without(schema, _OFTEN_UNSUPPORTED)):
+        for candidate in () if strict else (schema, without(schema, _OFTEN_UNSUPPORTED), outline(schema)):
             try:
                 return attempt(candidate)
             except Unenforceable:

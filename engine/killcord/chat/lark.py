@@ -1,12 +1,14 @@
 """Writes grammars in llguidance's dialect of Lark."""
 
 import json
+import re
 
 from llguidance import LLMatcher, regex_to_lark
 
 from killcord.chat.schemas import Schema
 
 ANY_TEXT = "/(?s:.*)/"
+_ABOUT_THE_GRAMMAR = re.compile(r"(?m)^at \d+\(\d+\): |^ *\d+ \| .*|^ *\^+$")  # which the caller never saw
 
 
 class Unenforceable(Exception):
@@ -55,9 +57,7 @@ class Rules:
     def check(self, start: str) -> None:
         failed, messages = LLMatcher.validate_grammar_with_warnings(f"start: {start}\n{self}")
         if failed or (messages and not self.lenient):
-            # The rest quotes the grammar, which the caller never saw.
-            lines = [line for line in messages[0].splitlines() if line.strip() and " | " not in line[:10]]
-            raise Unenforceable(" ".join(lines)[:300])
+            raise Unenforceable(" ".join(_ABOUT_THE_GRAMMAR.sub("", messages[0]).split())[:300])
 
     def _named(self, prefix: str, attributes: str, body: str) -> str:
         key = prefix + attributes, body

@@ -108,11 +108,13 @@ class Layout:
                 self.token_at(max(found, cursor - (end - at))) for at in message.checkpoints if at < end
             )
             hinted_ends += [index + 1] if any(at >= end for at in message.checkpoints) else []
-            for part in marks.calls:
-                # By its end, since templates differ in how they write values.
-                if (at := text.find(part[-_TAIL:], cursor, cursor + len(part) + _NEAR)) >= 0 and part:
-                    beginnings.append(at)
-                    cursor = at + len(part[-_TAIL:])
+            for part in filter(None, marks.calls):
+                # Or by its end, since templates differ in how they write values.
+                for spelling in (part, part[-_TAIL:]):
+                    if (at := text.find(spelling, cursor, cursor + len(part) + _NEAR)) >= 0:
+                        beginnings.append(at)
+                        cursor = at + len(spelling)
+                        break
             beginning = min(beginnings, default=found)
             starts.append(self._turn_start(low, beginning, beginning if length else low))
 

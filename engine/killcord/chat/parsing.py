@@ -53,8 +53,12 @@ class Expected:
     fixed_answer: bool = False  # a grammar shapes the answer, and nothing inside it is a marker
 
     @property
+    def may_reason(self) -> bool:
+        return self.start not in ("closed", "answer") or bool(self.syntax.format.answer)
+
+    @property
     def is_plain(self) -> bool:
-        return not (self.tools or self.syntax.format.answer) and self.start in ("closed", "answer")
+        return not (self.tools or self.may_reason)
 
 
 class Parser:

@@ -60,7 +60,7 @@ class Prompter:
         thinking = expected.syntax.format.thinking
         # A model that opens its reasoning although it was told not to has it closed at once.
         budget = 0 if request.wants_reasoning is False else request.reasoning_budget
-        if budget is None or not thinking or expected.is_plain:
+        if budget is None or not thinking or not expected.may_reason:
             return None
         closing = self.encoding.encode(thinking.close, lambda _: None, add_bos=False, after="text").ids
         return ReasoningLimit(budget, tuple(closing), expected, self._piece)

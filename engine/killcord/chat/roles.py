@@ -39,7 +39,7 @@ class Roles:
         for index, message in enumerate(conversation):
             if message.role == "tool" and self._drops_tool and not results_have_a_place:
                 raise InvalidRequest(
-                    "the model's chat template has no place for a message with the role 'tool' without a call",
+                    "the model's chat template has no place for the role 'tool' without a call",
                     f"messages[{index}].role",
                 )
             if message.role != "system":

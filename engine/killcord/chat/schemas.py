@@ -143,6 +143,16 @@ def without(schema: Any, unwanted: frozenset[str]) -> Any:
     return [without(item, unwanted) for item in schema] if isinstance(schema, list) else schema
 
 
+def outline(schema: Schema) -> Schema:
+    """Only the names of the properties, their types, and which are required."""
+    properties, required, _ = members(schema, schema)
+    types = {name: sorted(types_of(part, schema) & ALL_TYPES) for name, part in properties.items()}
+    loose = {
+        name: {"type": kinds} if 0 < len(kinds) < len(ALL_TYPES) else {} for name, kinds in types.items()
+    }
+    return {"properties": loose, "required": sorted(required)} if loose else {}
+
+
 def _properties(schema: Schema) -> Schema:
     properties = schema.get("properties")
     return properties if isinstance(properties, Mapping) else {}

@@ -38,7 +38,7 @@ class Turns:
         self._aside_place = re.compile(f"({openings})?{_ASIDE}([0-9]+){_ASIDE}")
 
         def tried(*messages: Message, **variables: Any) -> str:
-            turns = map(self._turn, [Message("user", "?"), *messages])
+            turns = map(self._turn, [Message("user", "question_probe"), *messages])
             try:
                 return template.render(list(turns), datetime.min, variables)
             except InvalidRequest:
@@ -55,7 +55,7 @@ class Turns:
         self._user_after_result = bool(tried(calling, result, Message("user", "!")))
         full = tried(replace(calling, content="prose_probe", reasoning="reasoning_probe"), result)
         self._writes_prose = "prose_probe" in full.partition("first_probe")[0]
-        thought = tried(replace(calling, reasoning="reasoning_probe"), result)
+        thought = tried(replace(calling, reasoning="reasoning_probe"), result).partition("question_probe")[2]
         # A template that writes an empty reasoning of its own has decided against the real one.
         thinking = format_.thinking
         self._inlines_reasoning = bool(thinking and thinking.close.strip() not in thought)
@@ -81,11 +81,11 @@ class Turns:
     def landmarks(self, message: Message) -> Landmarks:
         """What to look for in the prompt, besides the content."""
         calls = message.tool_calls[: 1 if self._writes_calls and not self._writes_several else None]
-        texts = ((call.name, written(self._format.arguments, parsed_arguments(call))) for call in calls)
-        thinking = self._format.thinking
-        return Landmarks(
-            thinking.open.strip() if thinking else "", tuple(text for pair in texts for text in pair)
-        )
+        format_ = self._format
+        texts = [text for c in calls for text in (c.name, written(format_.arguments, parsed_arguments(c)))]
+        if texts and format_.before:
+            texts[0] = format_.before + format_.heads[0].partition("NAME")[0] + texts[0]
+        return Landmarks(format_.thinking.open.strip() if format_.thinking else "", tuple(texts))
 
     def _render(
         self, conversation: Sequence[Message], instructions: str, now: datetime, variables: Mapping[str, Any]
@@ -201,7 +201,7 @@ def _with_unique_names(schema: Any) -> Any:
     def unique(name: Any) -> Any:
         return as_unique(name) if name in _SCHEMA_WORDS else name
 
-    result = {}
+    result: dict[str, Any] = {}
     for keyword, value in schema.items():
         if keyword == "properties" and isinstance(value, dict):
             result[keyword] = {unique(name): _with_unique_names(part) for name, part in value.items()}

@@ -1,0 +1,162 @@
+"""Everything between a request and its events, with text in place of a model."""
+
+import json
+import re
+from functools import cache
+from types import SimpleNamespace
+
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+
+from chat.families import source_of
+from killcord import CacheReport, ChatRequest, Choice, Message, Tool, ToolCall
+from killcord.backend.protocol import Marker
+from killcord.chat.assembly import Assembler
+from killcord.chat.formats import format_of
+from killcord.chat.markers import unescape
+from killcord.chat.prompts import Prompter
+from killcord.events import merged
+from killcord.sampling.sampler import Sample
+from killcord.testing.vocabulary import ScriptedTokenizer
+from support.prompting import NOW, prepared
+
+_CONTROL = r"<[|｜][^<>\s'\"]+>|<\w+_of_turn>|<\w+\|>|\[/?[A-Z_]{4,}\]"
+_TURN_ENDS = re.compile(
+    r"<\|im_end\|>|<\|eot_id\|>|<\|call\|>|<\|observation\|>|<\|tool_response>|<end_of_turn>"
+    r"|<｜end▁of▁sentence｜>|<\|end\|>\n"
+)
+
+QUESTION = Message("user", "What is the weather?")
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string"},
+        "code": {"type": "string", "maxLength": 8},
+        "days": {"type": "integer", "minimum": 1, "maximum": 9},
+        "exact": {"type": "boolean"},
+        "note": {"type": ["string", "null"]},
+        "place": {"$ref": "#/$defs/place"},
+        "tags": {"type": "array", "items": {"type": "string"}},
+        "unit": {"enum": ["celsius", "kelvin"]},
+    },
+    "required": ["city", "days"],
+    "additionalProperties": False,
+    "$defs": {
+        "place": {"type": "object", "properties": {"lat": {"type": "number"}}, "additionalProperties": False}
+    },
+}
+ARGUMENTS = {
+    "city": 'São "Paulo" 🌧 \\d <b>\n  {x}',
+    "code": "007",
+    "days": 3,
+    "exact": True,
+    "note": None,
+    "place": {"lat": -1.5},
+    "tags": ["a", "b, c"],
+    "unit": "kelvin",
+}
+TOOLS = (Tool("get_weather", "Looks outside.", SCHEMA), Tool("get", "Tells the time."))
+STRICT = tuple(Tool(tool.name, tool.description, tool.parameters, strict=True) for tool in TOOLS)
+
+
+def call(name="get_weather", arguments=ARGUMENTS, id_="toolu_01"):
+    return ToolCall(id_, name, json.dumps(arguments, ensure_ascii=False))
+
+
+def calls_of(choice):
+    return [(made.name, json.loads(made.arguments)) for made in choice.tool_calls]
+
+
+def results(calls):
+    return [Message("tool", f"result of {made.id}", tool_call_id=made.id) for made in calls]
+
+
+class _Bytes:
+    eos_token_id, bos_token_id, special_token_ids = 256, None, (256,)
+    tokens = (*(bytes([byte]) for byte in range(256)), b"<end>")
+
+    def __call__(self, data):
+        return list(data + b"")
+
+
+@cache
+def _byte_tokenizer():
+    return LLTokenizer(TokenizerWrapper(_Bytes()))
+
+
+def matcher(grammar):
+    made = LLMatcher(_byte_tokenizer(), grammar, log_level=0)
+    assert not made.is_error(), made.get_error()
+    return made
+
+
+def accepts(grammar, text):
+    walk, tokens = matcher(grammar), list(text.encode())
+    return walk.try_consume_tokens(tokens) == len(tokens) and walk.is_accepting()
+
+
+def sampled(grammar, random, limit=1500):
+    """Random text that the grammar accepts, or None if it gets too long."""
+    walk, data = matcher(grammar), bytearray()
+    while len(data) < limit:
+        allowed = [token for token, bias in enumerate(walk.compute_logit_bias()[:257]) if bias]
+        assert allowed and not walk.is_error(), (data, walk.get_error())
+        if _Bytes.eos_token_id in allowed and (len(allowed) == 1 or random.random() < 0.7):
+            return data.decode()
+        # Left to chance, free text would never get to its closing marker.
+        closing = [end for end in _CLOSINGS if len(allowed) > 100 and walk.validate_tokens(end) == len(end)]
+        tokens = (
+            random.choice(closing) if closing and random.random() < 0.8 else [random.choice(allowed[:256])]
+        )
+        if tokens != [_Bytes.eos_token_id]:
+            walk.consume_tokens(tokens)
+            data += bytes(tokens)
+    return None
+
+
+_CLOSINGS = [list(end) for end in (b'"', b"\n</parameter>", b"</arg_value>", b'<|"|>')]
+
+
+class Rig:
+    def __init__(self, source):
+        self.format = format_of(source)
+        self.markers = sorted(set(re.findall(_CONTROL, source)) - {"<|im_start|>", "<|im_end|>"})
+        self.tokenizer = ScriptedTokenizer(adds_bos=False)
+        extra = (Marker(text, 900 + index) for index, text in enumerate(self.markers))
+        self.tokenizer.markers = [*self.tokenizer.markers, *extra]
+        self.prompter = Prompter(self.tokenizer, source)
+
+    def prepare(self, messages=(QUESTION,), **options):
+        return prepared(self.prompter, ChatRequest(messages, **options))
+
+    def text(self, messages=(QUESTION,), **options):
+        return unescape(self.prompter.render(ChatRequest(messages, **options), NOW))
+
+    def written(self, turn, **options):
+        """What a model would have to generate for the template to write this turn as it does."""
+        prompt = self.text(tools=TOOLS, **options)
+        whole = self.text([QUESTION, turn, *results(turn.tool_calls)], tools=TOOLS, **options)
+        assert whole.startswith(prompt)
+        return _TURN_ENDS.split(whole[len(prompt) :])[0]
+
+    def tokens(self, text):
+        """Markers as their tokens, and a token for each other byte."""
+        return self.prompter.encoding.encode(text, lambda _: None, add_bos=False).ids
+
+    def read(self, reply, messages=(QUESTION,), *, last="end_of_turn", unique="u", **options):
+        """`reply` is text, to be fed a byte at a time, or tokens."""
+        request = ChatRequest(messages, max_tokens=10**9, **options)
+        sequence = SimpleNamespace(prompt_length=1, cached=0, report=CacheReport("cold", 0, None))
+        assembler = Assembler(request, prepared(self.prompter, request), unique, 0, self.tokenizer, sequence)
+        tokens = list(reply.encode() if isinstance(reply, str) else reply)
+        tokens += [self.tokenizer.end_token] if last == "end_of_turn" else []
+        logprob = None if request.logprobs is None else -1.0
+        for count, token in enumerate(tokens, 1):
+            if not assembler.finished:
+                assembler.feed(Sample(token, logprob, ()), last if count == len(tokens) else None)
+        assert all(getattr(e, "text", True) or getattr(e, "logprobs", ()) for e in assembler.events)
+        return Choice(tuple(merged(assembler.events)))
+
+
+@cache
+def rig_of(name):
+    return Rig(source_of(name))
