@@ -10,18 +10,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import psutil
 import trio
 
 from killcord import KillcordError, LocalModel, Settings, fetch_model, open_engine
-from killcord_server import console, server
+from killcord_server import console, process, server
 from killcord_server.http.access import Access
 from killcord_server.http.listening import listen, url_of
 from killcord_server.http.service import Service
 from killcord_server.limits import Limits
 
 _ALIAS = re.compile(r"([\w.:-]+)=(.+)", re.DOTALL)
-_OWN_DESCRIPTORS = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +37,7 @@ class Plan:
 
 async def run(plan: Plan) -> None:
     Settings(**plan.settings)  # All that can be refused cheaply comes before a download.
+    process.prepare(plan.limits.connections)
     listeners = await _listen(plan)
     with console.ProgressDisplay() as progress:
 
@@ -79,10 +78,6 @@ async def _listen(plan: Plan) -> list[trio.SocketListener]:
         raise KillcordError(
             f"{plan.host} is reachable from other machines: give --api-key, or --no-api-key to let anyone in"
         )
-    if psutil.LINUX:  # whose usual soft limit is 1,024
-        soft, hard = psutil.Process().rlimit(psutil.RLIMIT_NOFILE)
-        wanted = min(hard, 2 * plan.limits.connections + _OWN_DESCRIPTORS)
-        psutil.Process().rlimit(psutil.RLIMIT_NOFILE, (max(soft, wanted), hard))
     return listeners
 
 

@@ -2,8 +2,9 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 import trio
 from quart import Response
@@ -18,6 +19,8 @@ from killcord_server.http.streaming import stream
 
 logger = logging.getLogger("killcord.request")
 
+_Answer = TypeVar("_Answer")
+
 
 class ModelRoutes:
     def __init__(self, service: Service) -> None:
@@ -31,7 +34,8 @@ class ModelRoutes:
                 call = await service.read(read)
                 name, engine = await service.engine(call.model)
                 scope = engine.group(call.requests, id=ticket.id, owner=ticket.owner)
-                group = ticket.group = await life.resources.enter_async_context(scope)
+                with call.names.in_refusals():
+                    group = ticket.group = await life.resources.enter_async_context(scope)
             encoder = call.encoder(Stamp(ticket.id, name, int(time.time()), group.prompt_tokens))
             if call.streamed:
                 return await stream(group, encoder, service.limits.keep_alive_seconds)
@@ -51,12 +55,11 @@ class ModelRoutes:
         return json_response(await trio.to_thread.run_sync(embeddings.reply, body, name, result))
 
     async def count_tokens(self) -> Response:
-        engine, chat = await self._chat("/v1/messages")
-        return json_response(endpoints.count_tokens_body(await engine.count_tokens(chat)))
+        count = await self._about_chat("/v1/messages", Engine.count_tokens)
+        return json_response(endpoints.count_tokens_body(count))
 
     async def apply_template(self) -> Response:
-        engine, chat = await self._chat("/v1/chat/completions")
-        return json_response({"prompt": await engine.render(chat)})
+        return json_response({"prompt": await self._about_chat("/v1/chat/completions", Engine.render)})
 
     async def tokenize(self) -> Response:
         body = await self._service.read(tokens.read_tokenize)
@@ -74,11 +77,15 @@ class ModelRoutes:
         _, engine = await self._service.engine(body.model)
         return json_response({"content": await engine.detokenize(body.tokens)})
 
-    async def _chat(self, path: str) -> tuple[Engine, ChatRequest]:
+    async def _about_chat(
+        self, path: str, ask: Callable[[Engine, ChatRequest], Awaitable[_Answer]]
+    ) -> _Answer:
         call = await self._service.read(endpoints.ENDPOINTS[path].read)
         (chat,) = call.requests
         assert isinstance(chat, ChatRequest)
-        return (await self._service.engine(call.model))[1], chat
+        _, engine = await self._service.engine(call.model)
+        with call.names.in_refusals():
+            return await ask(engine, chat)
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
