@@ -38,8 +38,8 @@ def backend(loaded):
     loaded.clear()
 
 
-def chunk(sequence_id, tokens, start=0, wants_logits=True):
-    return Chunk(sequence_id, start, np.array(tokens, np.int32), wants_logits, start + len(tokens))
+def chunk(sequence_id, tokens, start=0, outputs=1):
+    return Chunk(sequence_id, start, np.array(tokens, np.int32), outputs, start + len(tokens))
 
 
 def encode(backend, text):
@@ -68,8 +68,8 @@ def test_the_end_of_a_turn_is_an_invisible_marker(backend):
 
 def test_there_is_a_row_for_each_chunk_that_wants_one(backend):
     tokens = encode(backend, RECIPE)
-    assert backend.step([chunk(0, tokens, wants_logits=False)]).shape == (0, backend.tokenizer.size)
-    logits = backend.step([chunk(1, tokens), chunk(2, tokens, wants_logits=False), chunk(3, tokens)])
+    assert backend.step([chunk(0, tokens, outputs=0)]).shape == (0, backend.tokenizer.size)
+    logits = backend.step([chunk(1, tokens), chunk(2, tokens, outputs=0), chunk(3, tokens)])
     assert (logits.shape, logits.dtype) == ((2, backend.tokenizer.size), np.float32)
     assert logits.flags.writeable
 
@@ -77,7 +77,7 @@ def test_there_is_a_row_for_each_chunk_that_wants_one(backend):
 def test_chunking_and_neighbours_do_not_change_the_logits(backend):
     story, recipe = encode(backend, STORY), encode(backend, RECIPE)
     alone = [backend.step([chunk(index, tokens)])[0].copy() for index, tokens in enumerate((story, recipe))]
-    backend.step([chunk(3, story[:7], wants_logits=False)])
+    backend.step([chunk(3, story[:7], outputs=0)])
     mixed = backend.step([chunk(3, story[7:], start=7), chunk(2, recipe)])
     assert max(distance(*pair) for pair in zip(alone, mixed, strict=True)) < 0.03
     assert distance(alone[0], mixed[1]) > 0.2

@@ -8,7 +8,7 @@ def main() -> None:
         from killcord_server import cli  # inside the guard, since importing takes a while
 
         cli.main()
-    except KeyboardInterrupt:
+    except* KeyboardInterrupt:
         sys.exit(130)
 
 

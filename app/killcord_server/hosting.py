@@ -15,7 +15,7 @@ from killcord import Engine, EngineUnavailable, KillcordError
 
 logger = logging.getLogger("killcord.models")
 
-State = Literal["unloaded", "loading", "loaded", "unloading"]
+State = Literal["unloaded", "loading", "loaded", "unloading", "failed"]
 
 
 class UnknownModel(KillcordError):
@@ -31,6 +31,7 @@ class _Stay:
     gone: trio.Event = field(default_factory=trio.Event)
     engine: Engine | None = None
     error: Exception | None = None
+    closed_at: float | None = None
 
 
 class HostedModel:
@@ -49,13 +50,14 @@ class HostedModel:
         self._idle_seconds = idle_seconds
         self._unload_seconds = unload_seconds
         self._stay: _Stay | None = None
+        self._load_failed = False
         self._users: set[object] = set()
         self._past_totals = Counter[str]()
 
     @property
     def state(self) -> State:
         if self._stay is None:
-            return "unloaded"
+            return "failed" if self._load_failed else "unloaded"
         if self._stay.scope.cancel_called:
             return "unloading"
         return "loaded" if self._stay.engine else "loading"
@@ -64,6 +66,15 @@ class HostedModel:
     def engine(self) -> Engine | None:
         """Also while it is being unloaded, since its requests may still hold slots."""
         return self._stay.engine if self._stay else None
+
+    def problem(self) -> str | None:
+        """Being unloaded is no problem. Failing to be is, since it can then neither serve nor load again."""
+        stay = self._stay
+        if stay is None or stay.engine is None:
+            return None
+        if stay.closed_at is not None:
+            return str(self._remains()) if time.monotonic() > stay.closed_at + self._unload_seconds else None
+        return stay.engine.status().problem
 
     def totals(self) -> Counter[str]:
         """Since the server started, over all its stays."""
@@ -112,7 +123,10 @@ class HostedModel:
                 async with self._open_engine() as stay.engine:
                     stay.ready.set()
                     self._watch_idleness()
-                    await trio.sleep_forever()
+                    try:
+                        await trio.sleep_forever()
+                    finally:
+                        stay.closed_at = time.monotonic()
         except Exception as error:
             stay.error = error
         finally:
@@ -120,6 +134,7 @@ class HostedModel:
         while stay.engine and not stay.engine.unloaded:  # noqa: ASYNC110 (a hung thread cannot be awaited)
             await trio.sleep(0.05)
         self._past_totals = self.totals()
+        self._load_failed = stay.engine is None
         self._stay = None
         stay.gone.set()
         if stay.engine:
@@ -161,5 +176,4 @@ class Models:
         return [model.engine for model in self.all if model.engine]
 
     def problem(self) -> str | None:
-        loaded = (model.engine for model in self.all if model.engine and model.state == "loaded")
-        return next((problem for engine in loaded if (problem := engine.status().problem)), None)
+        return next((problem for model in self.all if (problem := model.problem())), None)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -56,6 +57,7 @@ def serve(
     )] = Settings.checkpoint_step,
     checkpoint_bytes: Annotated[int | None, _flag(
         "checkpoint-bytes", "The budget for checkpoints.", "a quarter of the free memory")] = None,
+    no_drafts: Annotated[bool, _flag("no-drafts", "Never compute guessed tokens ahead.")] = False,
     step_seconds: Annotated[float, _flag(
         "step-seconds", "The target for one batch.")] = Settings.step_seconds,
     stall_seconds: Annotated[float, _flag(
@@ -104,6 +106,7 @@ def serve(
         "chat_template": chat_template and _read_text(chat_template),
         "checkpoint_step": checkpoint_step,
         "checkpoint_bytes": checkpoint_bytes,
+        "drafts": not no_drafts,
         "step_seconds": step_seconds,
         "stall_seconds": stall_seconds,
     }
@@ -125,9 +128,9 @@ def serve(
 
 def _keys(given: list[str] | None, file: Path | None) -> list[str]:
     lines = _read_text(file).splitlines() if file else []
-    lines = [line for line in lines if not line.lstrip().startswith("#")]
-    keys = [key.strip() for text in (*(given or ()), *lines) for key in text.split(",") if key.strip()]
-    if (given or file) and not keys:
+    keys = [key.strip() for key in (*(given or ()), *(re.sub(r"(^|\s)#.*", "", line) for line in lines))]
+    keys = [key for key in keys if key]
+    if (given or file or "KILLCORD_API_KEY" in os.environ) and not keys:
         raise KillcordError("the API key is empty")  # A server meant to have one must not start open.
     if not all(key.isascii() and key.isprintable() for key in keys):
         raise KillcordError("an API key has characters that no HTTP header can carry")

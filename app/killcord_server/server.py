@@ -23,6 +23,7 @@ from killcord_server.http.service import Service
 from killcord_server.limits import Limits
 from killcord_server.monitor.metrics import Metrics
 
+_IDLE_SECONDS = 1.0  # before that, a connection may have a request that is yet to be read
 _FAREWELL_SECONDS = 1.0  # for open replies to send their error, once the engines have closed
 
 Opener = Callable[[Observer], AbstractAsyncContextManager[Engine]]
@@ -61,7 +62,7 @@ async def serve(
     async def handle(stream: trio.SocketStream) -> None:
         # Idle connections give way, or a client could keep everyone out by just opening some.
         full = len(connections) >= service.limits.connections
-        if full and not any(connection.close_if_idle() for connection in connections):
+        if full and not any(connection.close_if_idle(_IDLE_SECONDS) for connection in connections):
             await turn_away(stream, service.limits.connections, speaks=tls is None)
             return
         connection = Connection(stream, tls, app, config, context, service.limits)
@@ -90,7 +91,7 @@ async def drain(service: Service) -> None:
     """Turn health bad and refuse new work, and wait a bounded time for the open requests."""
     service.draining = True
     with trio.move_on_after(service.limits.drain_seconds):
-        while service.tickets and not service.models.problem():  # noqa: ASYNC110
+        while service.tickets:  # noqa: ASYNC110
             await trio.sleep(0.05)
 
 

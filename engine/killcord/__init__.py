@@ -35,7 +35,7 @@ from killcord.models import LocalModel
 from killcord.observer import Observer
 from killcord.opening import fetch_model, open_engine
 from killcord.progress import Progress
-from killcord.replies import Group, Reply
+from killcord.replies import EmbeddingGroup, Group, Reply
 from killcord.requests import ChatRequest, CompletionRequest, Request
 from killcord.settings import KVType, Settings
 from killcord.status import CacheStatus, EngineInfo, LiveRequest, Outcome, Span, Status, Totals
@@ -46,6 +46,7 @@ __all__ = [
     "ChatRequest",
     "Choice",
     "CompletionRequest",
+    "EmbeddingGroup",
     "Embeddings",
     "Engine",
     "EngineInfo",

@@ -1,11 +1,15 @@
 """Texts as vectors."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from killcord.errors import InvalidRequest
 from killcord.requests import CompletionRequest
+
+Inputs = str | Iterable[str | Sequence[int]]
 
 
 @dataclass(frozen=True)
@@ -19,3 +23,14 @@ class Embeddings:
 
     vectors: NDArray[np.float32]
     prompt_tokens: int
+
+
+def embedding_requests(inputs: Inputs) -> list[EmbeddingRequest]:
+    requests: list[EmbeddingRequest] = []
+    for index, given in enumerate([inputs] if isinstance(inputs, str) else inputs):
+        try:
+            requests.append(requests[0].with_prompt(given) if requests else EmbeddingRequest(given))
+        except InvalidRequest as error:
+            place = f"input[{index}]"
+            raise InvalidRequest(str(error).replace("prompt", place, 1), place) from None
+    return requests

@@ -4,13 +4,11 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Concatenate, ParamSpec
 
-import numpy as np
-
-from killcord.embeddings import EmbeddingRequest, Embeddings
+from killcord.embeddings import Embeddings, Inputs, embedding_requests
 from killcord.errors import InvalidRequest
 from killcord.generation.generation import Generation
 from killcord.generation.runtime import Runtime
-from killcord.replies import Group, Reply, Scope
+from killcord.replies import EmbeddingGroup, Group, Reply, Scope
 from killcord.requests import ChatRequest, CompletionRequest, Request
 from killcord.status import EngineInfo, Span, Status
 
@@ -55,25 +53,16 @@ class Engine:
         """Run any number of requests as one. The first error, or leaving the block, cancels the rest."""
         return Scope(Generation(self._runtime, _checked(list(requests)), id, owner), Group)
 
-    async def embed(
-        self, inputs: str | Iterable[str | Sequence[int]], *, id: str | None = None
-    ) -> Embeddings:
+    async def embed(self, inputs: Inputs) -> Embeddings:
         """A vector for each text or list of token ids. Cancelling the call stops the work."""
-        requests: list[EmbeddingRequest] = []
-        for index, given in enumerate([inputs] if isinstance(inputs, str) else inputs):
-            try:
-                requests.append(requests[0].with_prompt(given) if requests else EmbeddingRequest(given))
-            except InvalidRequest as error:
-                place = f"input[{index}]"
-                raise InvalidRequest(str(error).replace("prompt", place, 1), place) from None
-        async with Scope(
-            Generation(self._runtime, requests, id, ""), lambda generation: generation
-        ) as generation:
-            runs = await generation.finished_runs()
-        vectors = np.array([run.strands[0].vector for run in runs], np.float32)
-        return Embeddings(
-            vectors.reshape(len(runs), self.info.dimensions or 0), sum(r.prompt_tokens for r in runs)
-        )
+        async with self.embedding(inputs) as group:
+            return await group.collect()
+
+    def embedding(
+        self, inputs: Inputs, *, id: str | None = None
+    ) -> AbstractAsyncContextManager[EmbeddingGroup]:
+        """The same as a scope, which tells a refusal on entry from a later failure."""
+        return Scope(Generation(self._runtime, embedding_requests(inputs), id, ""), EmbeddingGroup)
 
     async def count_tokens(self, request: Request) -> int:
         """The length of the request's prompt, even if it is too long to serve. Takes no slot."""

@@ -19,7 +19,8 @@ from killcord.models import LocalModel, find_model
 from killcord.observer import Observer
 from killcord.progress import Progress
 from killcord.scheduling.cost import StepCost
-from killcord.scheduling.scheduler import Limits, Scheduler
+from killcord.scheduling.pacing import Limits
+from killcord.scheduling.scheduler import Scheduler
 from killcord.settings import DEFAULT_TOKENS, Settings
 from killcord.status import EngineInfo
 from killcord.worker.loading import run_slow
@@ -108,10 +109,16 @@ def _start(backend: Backend, settings: Settings) -> Runtime:
         checkpoint_bytes=budget,
         can_fork=model.can_fork,
     )
+    limits = Limits(
+        slots=settings.slots,
+        max_batch=model.max_batch,
+        step_seconds=settings.step_seconds,
+        whole_prompts=model.embedding is not None,
+        interruptible=model.interruptible,
+        draft_batch=model.draft_batch if settings.drafts else 0,
+    )
     scheduler = Scheduler(
-        Limits(
-            settings.slots, model.max_batch, settings.step_seconds, whole_prompts=model.embedding is not None
-        ),
+        limits,
         PrefixCache(memory),
         StepCost(model.guessed_token_seconds),
     )

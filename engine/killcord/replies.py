@@ -4,8 +4,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import Generic, Self, TypeVar
 
+import numpy as np
 import trio
 
+from killcord.embeddings import Embeddings
 from killcord.events import Event, Result
 from killcord.generation.generation import Generation
 
@@ -13,9 +15,25 @@ _Item = TypeVar("_Item")
 _AnyReader = TypeVar("_AnyReader")
 
 
-class _Reader(Generic[_Item]):
+class _Handle:
     def __init__(self, generation: Generation) -> None:
         self._generation = generation
+
+    def cancel(self, cause: str = "cancelled") -> None:
+        """Stop the work from outside the block. Its reader gets `ReplyCancelled`; `cause` is for the log."""
+        self._generation.cancel(cause)
+
+
+class EmbeddingGroup(_Handle):
+    async def collect(self) -> Embeddings:
+        runs = await self._generation.finished_runs()
+        vectors = np.array([run.strands[0].vector for run in runs], np.float32, ndmin=2)[: len(runs)]
+        return Embeddings(vectors, sum(run.prompt_tokens for run in runs))
+
+
+class _Reader(_Handle, Generic[_Item]):
+    def __init__(self, generation: Generation) -> None:
+        super().__init__(generation)
         self._received = deque[_Item]()
 
     async def receive(self) -> list[_Item]:
@@ -34,10 +52,6 @@ class _Reader(Generic[_Item]):
     async def wait(self) -> None:
         """Wait, without reading, until no more events will come. Reading then tells how it ended."""
         await self._generation.wait()
-
-    def cancel(self, cause: str = "cancelled") -> None:
-        """Stop the work from outside the block. Its reader gets `ReplyCancelled`; `cause` is for the log."""
-        self._generation.cancel(cause)
 
     def __aiter__(self) -> Self:
         return self

@@ -32,6 +32,7 @@ class Settings:
     chat_template: str | None = None
     checkpoint_step: int = 256
     checkpoint_bytes: int | None = None
+    drafts: bool = True
     step_seconds: float = 0.1
     stall_seconds: float = 30.0
     observer: Observer | None = None

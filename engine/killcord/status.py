@@ -65,6 +65,8 @@ class Totals:
     generated_tokens: int
     cached_tokens: int
     abandoned_tokens: int  # in steps that were still running when their request was cancelled
+    drafted_tokens: int
+    accepted_tokens: int  # of the drafted
     pauses: int
     checkpoints_made: int
     checkpoints_evicted: int

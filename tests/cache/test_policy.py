@@ -6,6 +6,7 @@ import pytest
 
 import killcord
 from killcord import CacheReport
+from killcord.backend.llama.loader import LlamaLoader
 from killcord.testing import ScriptedBackend
 from support.engines import collect, until, user
 from support.reuse import length_of, probing, prose, turns
@@ -144,3 +145,45 @@ async def test_a_paused_request_goes_on_with_its_seeded_random_numbers(kind):
         alone = [await collect(engine.generate(request)) for request in requests]
     assert [result.text for result in together] == [result.text for result in alone]
     assert 50 < alone[2].text.count("x") < 590
+
+
+async def test_a_branch_deep_inside_a_reply_gets_a_checkpoint():
+    async with killcord.open_engine(ScriptedBackend(memory="recurrent")) as engine:
+        text = (await collect(engine.complete("Go on: ", max_tokens=700))).text
+        prompts = [f"Go on: {text[:600]}{ending * 20}" for ending in "AB"]
+        cached = [
+            (await collect(engine.complete(prompt, max_tokens=1))).usage.cached_tokens for prompt in prompts
+        ]
+    assert cached == [3, 607]
+
+
+async def test_a_long_document_has_checkpoints_inside_it():
+    document = prose("document", 5000)
+    async with probing(ScriptedBackend(memory="recurrent")) as probe:
+        await probe.ask(user(document + "A" * 100))
+        assert (await probe.ask(user(document + "B" * 100))).usage.cached_tokens > 5000 - 4 * 256
+
+
+async def test_a_request_that_opts_out_leaves_nothing_behind():
+    async with probing(ScriptedBackend()) as probe:
+        await probe.ask(user(SYSTEM), namespace=None)
+        assert probe.engine.status().cache.cached_tokens == 0
+
+
+async def test_tools_that_move_with_the_last_user_message_do_not_cost_the_system_prompt():
+    template = (
+        "{% for m in messages %}{% if loop.last %}<s>" + "tool " * 100 + "<|im_end|>{% endif %}"
+        "<|im_start|>{{ m.content }}<|im_end|>{% endfor %}<|im_start|>"
+    )
+    async with probing(ScriptedBackend(memory="recurrent", chat_template=template)) as probe:
+        await probe.ask(turns(SYSTEM, "One"))
+        assert (await probe.ask(turns(SYSTEM, "One", "Yes", "Two"))).usage.cached_tokens >= len(SYSTEM)
+
+
+async def test_a_hybrid_model_keeps_many_conversations(tiny_model):
+    async with probing(LlamaLoader(tiny_model("tiny-qwen35")), kv_tokens=32768) as probe:
+        for expected in (False, True):
+            for chat in range(40):
+                assert (
+                    (await probe.ask(user(prose(chat, 100)), max_tokens=1)).usage.cached_tokens > 100
+                ) == expected

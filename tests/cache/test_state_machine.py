@@ -22,7 +22,8 @@ from killcord.cache.checkpoints import KEPT_LANDMARKS
 from killcord.cache.prefixes import Memory, PrefixCache
 from killcord.chat.layout import Prompt
 from killcord.scheduling.cost import StepCost
-from killcord.scheduling.scheduler import Limits, Scheduler
+from killcord.scheduling.pacing import Limits
+from killcord.scheduling.scheduler import Scheduler
 from killcord.scheduling.sequence import Sequence
 from killcord.testing import ScriptedBackend
 from killcord.testing.memory import STATE_BYTES
@@ -52,7 +53,7 @@ class Machine(RuleBasedStateMachine):
         self.cache = PrefixCache(
             Memory(POOL, ids, info.needs_checkpoints, info.window, STEP, checkpoints * STATE_BYTES)
         )
-        self.scheduler = Scheduler(Limits(SLOTS, max_batch=45, step_seconds=1), self.cache, StepCost(1e-4))
+        self.scheduler = Scheduler(Limits(SLOTS, max_batch=64, step_seconds=1), self.cache, StepCost(1e-4))
         if self.cache.checkpoints:
             make = self.cache._checkpoint
             self.cache._checkpoint = lambda entry, landmark: (
@@ -94,12 +95,12 @@ class Machine(RuleBasedStateMachine):
             if not plan.work:
                 return
             logits = self.backend.step([chunk for _, chunk in plan.work])
-            self.scheduler.commit(plan, 0.001)
-            for (sequence, _), row in zip(
-                [w for w in plan.work if w.chunk.wants_logits], logits, strict=True
-            ):
-                assert np.array_equal(row, self.cold_logits(sequence.tokens))
-                sequence.append(int(row.argmax()))
+            rows = dict(zip([work.sequence for work in plan.work if work.chunk.outputs], logits, strict=True))
+            self.scheduler.commit(
+                plan, 0.001, {sequence: [int(row.argmax())] for sequence, row in rows.items()}
+            )
+            for sequence, row in rows.items():
+                assert np.array_equal(row, self.cold_logits(sequence.tokens[:-1]))
                 if not sequence.room:
                     self.history.append((sequence.tokens.tolist(), sequence.prompt.message_starts))
                     self.scheduler.remove(sequence)

@@ -80,7 +80,7 @@ def test_markers_strip_the_whitespace_that_their_tokenizer_would():
 )
 def test_real_templates_render_and_keep_typed_markers_as_text(path):
     source = path.read_text(encoding="utf-8")
-    texts = sorted(set(re.findall(r"<[|｜][^<>\s'\"]+>|<\w+_of_turn>|<\w+\|>|\[/?[A-Z_]{4,}\]", source)))  # noqa: RUF001
+    texts = sorted(set(re.findall(r"<[|｜][^<>\s'\"]+>|<\w+_of_turn>|<\w+\|>|\[/?[A-Z_]{4,}\]", source)))
     tokenizer = ScriptedTokenizer(adds_bos=False)
     tokenizer.markers = [*tokenizer.markers, *(Marker(text, 300 + i) for i, text in enumerate(texts))]
     prompter = Prompter(tokenizer, source)

@@ -115,7 +115,7 @@ async def test_logits_that_are_not_numbers_fail_only_their_request():
     class Broken(ScriptedBackend):
         def step(self, chunks):
             logits = super().step(chunks)
-            logits[[chunk.prompt_length == 3 for chunk in chunks if chunk.wants_logits]] = float("nan")
+            logits[[chunk.prompt_length == 3 for chunk in chunks if chunk.outputs]] = float("nan")
             return logits
 
     async with killcord.open_engine(Broken(step_seconds=0.001)) as engine:

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from killcord.cache.prefixes import Memory, PrefixCache
 from killcord.chat.layout import Prompt
-from killcord.scheduling.cost import StepCost
-from killcord.scheduling.scheduler import MOST_PASSES, SMALLEST_CHUNK, Limits, Scheduler
+from killcord.scheduling.cost import TILE, StepCost
+from killcord.scheduling.pacing import Limits
+from killcord.scheduling.scheduler import MOST_PASSES, Scheduler
 from killcord.scheduling.sequence import Sequence
 
 
@@ -41,13 +42,12 @@ class Simulation:
         depths = [chunk.start + offset for chunk in chunks for offset in range(len(chunk.tokens))]
         self.durations.append(self.token_seconds * (20 + len(depths) + sum(depths) / 2000))
         self.now += self.durations[-1]
-        scheduler.commit(plan, self.durations[-1])
+        sampled = {sequence: [0] for sequence, chunk in plan.work if chunk.outputs}
+        scheduler.commit(plan, self.durations[-1], sampled)
         assert scheduler.cache.ledger.used <= scheduler.cache.ledger.cells
-        for sequence, chunk in plan.work:
-            if chunk.wants_logits:
-                sequence.append(0)
-                if not sequence.room:
-                    scheduler.remove(sequence)
+        for sequence in sampled:
+            if not sequence.room:
+                scheduler.remove(sequence)
         return plan
 
     def finish(self, sequence, each_step=lambda: None):
@@ -64,13 +64,14 @@ def test_steps_come_to_last_the_target_whatever_the_first_guess(guess):
     simulation = Simulation(token_seconds=0.0002, guess=guess)
     simulation.finish(simulation.submit(12_000))
     settled = simulation.durations[8:-1]
-    assert 0.08 < min(settled) <= max(settled) < 0.12
+    assert max(settled) < 0.12
+    assert sum(settled) / len(settled) > 0.07  # Batches come in whole tiles, so most fall somewhat short.
 
 
 def test_a_slow_model_keeps_the_smallest_chunk():
     simulation = Simulation(token_seconds=0.05)
     simulation.submit(1000)
-    assert [simulation.step().load.prompt_tokens for _ in range(5)] == [SMALLEST_CHUNK] * 5
+    assert [simulation.step().load.prompt_tokens for _ in range(5)] == [TILE] * 5
 
 
 def test_a_stream_keeps_half_the_time_beside_a_long_prompt():
@@ -103,7 +104,7 @@ def test_a_long_prompt_is_not_starved_by_a_flood_of_short_ones(slots, cells, sho
     flood()
     simulation.step()
     steps = simulation.finish(simulation.submit(3000), flood)
-    assert steps < 20 * 3 + 3 * (MOST_PASSES + 1) * 3000 / SMALLEST_CHUNK
+    assert steps < 20 * 3 + 3 * (MOST_PASSES + 1) * 3000 / TILE
 
 
 @pytest.mark.parametrize("stream_is_older", [True, False])

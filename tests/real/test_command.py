@@ -69,3 +69,14 @@ def test_other_mistakes_give_one_line(smollm, tmp_path):
     assert "pool of 16000000 tokens" in complaint(smollm, "--kv-tokens", "16000000")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "cannot listen" in complaint(smollm, "--port", taken.getsockname()[1])
+
+
+def test_ctrl_c_during_the_load_ends_it_without_a_traceback(smollm):
+    with subprocess.Popen([*SERVE, str(smollm), "--port", "0"], stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert process.stderr.readline().startswith("Loading")
+            process.send_signal(signal.SIGINT)
+            assert "Traceback" not in process.communicate(timeout=20)[1]
+        finally:
+            process.kill()
+    assert process.returncode in (0, 130)  # 0 if the load was quicker than the signal

@@ -1,6 +1,7 @@
 """Keys, foreign pages, TLS and the limits on connections and bodies."""
 
 import json
+import os
 import ssl
 import subprocess
 
@@ -97,7 +98,7 @@ async def test_each_key_has_its_own_cache_and_cancels_only_its_own_requests():
 )
 async def test_without_a_key_a_foreign_page_is_kept_out(headers, status):
     backend = ScriptedBackend("ok")
-    async with serving(backend, access=Access(hosts=["llm.example.org"])) as server:
+    async with serving(backend, access=Access(hosts=["llm.example.org:8080"])) as server:
         response = await server.http.post(CHAT, json={"messages": HI}, headers=headers)
     assert (response.status_code, bool(backend.steps)) == (status, status == 200)
     assert "access-control-allow-origin" not in response.headers
@@ -128,12 +129,12 @@ async def test_cors_is_for_the_origins_named():
 
 
 @pytest.mark.parametrize(
-    ("flags", "complaint"), [(["--host", "0.0.0.0"], "--api-key"), (["--api-key", " "], "key is empty")]
+    ("variables", "complaint"),
+    [({"KILLCORD_HOST": "0.0.0.0"}, "--api-key"), ({"KILLCORD_API_KEY": ""}, "is empty")],
 )
-def test_a_server_does_not_start_open_by_mistake(flags, complaint):
-    done = subprocess.run(
-        [*SCRIPTED, "babbles", "--port", "0", *flags], capture_output=True, text=True, timeout=60
-    )
+def test_a_server_does_not_start_open_by_mistake(variables, complaint):
+    command = [*SCRIPTED, "babbles", "--port", "0"]
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     assert complaint in done.stderr
 
@@ -141,10 +142,10 @@ def test_a_server_does_not_start_open_by_mistake(flags, complaint):
 async def test_tls_with_both_protocols_and_a_key_file_as_notepad_saves_it(tmp_path):
     authority = trustme.CA()
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "server.pem")
-    (tmp_path / "keys.txt").write_text("# ours\r\n\r\n key-one \r\nkey-two", encoding="utf-8-sig")
+    (tmp_path / "keys.txt").write_text("# ours\r\n\r\n key-one # a comment\r\nkey,two", encoding="utf-8-sig")
     flags = ["--tls-cert", tmp_path / "server.pem", "--api-key-file", tmp_path / "keys.txt"]
     with server_process(*SCRIPTED, "babbles", *flags) as (_, url):
-        for http2, key in ((False, "key-one"), (True, "key-two")):
+        for http2, key in ((False, "key-one"), (True, "key,two")):
             authority.configure_trust(trust := ssl.create_default_context())
             async with httpx.AsyncClient(
                 base_url=url, verify=trust, http2=http2, headers={"x-api-key": key}
@@ -163,6 +164,8 @@ async def test_at_the_connection_limit_idle_ones_give_way_and_then_the_next_gets
         idle, busy = await connect(server.port), await connect(server.port)
         await busy.send_all(http1_request(CHAT, {"messages": HI}))
         await until(lambda: load(server.engine) == (1, 0))
+        assert (await server.http.get("/health")).status_code == 503  # a new one may have a request unread
+        await trio.sleep(1)
         async with server.http.stream("POST", CHAT, json={"messages": HI, "stream": True}) as second:
             assert (second.status_code, await idle.receive_some()) == (200, b"")
             refused = await server.http.get("/health")

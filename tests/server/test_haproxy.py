@@ -97,8 +97,9 @@ async def test_h4_queued_requests_leave_with_nothing_computed(way):
                 await client.close()
 
 
-@pytest.mark.parametrize("system", [[], [{"role": "system", "content": "Be brief. " * 2000}]], ids=len)
-async def test_a_conversation_stays_on_one_replica_and_conversations_spread(system):
+@pytest.mark.parametrize("systems", [0, 1, 2])
+async def test_a_conversation_stays_on_one_replica_and_conversations_spread(systems):
+    system = [{"role": "system", "content": "Be brief. " * 2000}] * systems
     async with replicas(reply="Yes.") as pair:
         homes = []
         for chat in range(12):
@@ -111,13 +112,11 @@ async def test_a_conversation_stays_on_one_replica_and_conversations_spread(syst
         assert (len(homes), set(homes)) == (12, {"one", "two"})
 
 
-async def test_a_draining_replica_is_taken_out():
+async def test_a_draining_replica_is_passed_over():
     async def answers():
         responses = [await pair.http.post(CHAT, json={"messages": user(str(index))}) for index in range(10)]
         return {(response.status_code, response.headers["x-replica"]) for response in responses}
 
     async with replicas(reply="Yes.") as pair:
         await drain(pair.servers[0].service)
-        with trio.fail_after(20):
-            while await answers() != {(200, "two")}:
-                await trio.sleep(0.2)
+        assert await answers() == {(200, "two")}

@@ -131,6 +131,7 @@ async def test_a_model_that_fails_to_load_costs_the_others_nothing(tmp_path):
         response = await server.chat(model="broken")
         assert (response.status_code, str(tmp_path) in response.text) == (503, False)
         assert (await server.chat(model="scripted")).status_code == 200
+        assert (await states(server))["broken"] == "failed"
 
 
 async def test_an_idle_model_is_unloaded_but_not_under_a_request():
@@ -150,7 +151,7 @@ async def test_unload_says_what_remains_for_as_long_as_it_does():
             for _ in range(2):
                 response = await server.http.post("/models/unload")
                 assert (response.status_code, "thread is still running" in response.text) == (503, True)
-            assert (await server.chat()).status_code == 503
+            assert (await server.chat()).status_code == (await server.http.get("/health")).status_code == 503
             assert ((await server.status())["running"], backend.closed) == (1, False)
             gate.open()
             await until(lambda: server.service.models.all[0].state == "unloaded")
@@ -206,7 +207,7 @@ def test_sigterm_turns_health_bad_lets_short_requests_finish_and_then_cancels():
         ):
             process.send_signal(signal.SIGTERM)
             wait_for_bad_health(url)
-            assert http.post(CHAT, json=STREAM).status_code == 503
+            assert {http.post(path, json=STREAM).status_code for path in (CHAT, "/models/load")} == {503}
             assert events_of(short.read().decode())[-1] == "[DONE]"
             assert events_of(endless.read().decode())[-1]["error"]["code"] == "unavailable"
         assert process.wait(20) == 0

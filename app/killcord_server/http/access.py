@@ -75,7 +75,7 @@ class Access:
             name = urlsplit("//" + _host(request)).hostname or ""
         except ValueError:
             raise Forbidden("the Host header is malformed") from None
-        allowed = "*" in self.hosts or name in (host.lower() for host in self.hosts)
+        allowed = "*" in self.hosts or name in (host.lower().partition(":")[0] for host in self.hosts)
         if not (allowed or "." not in name or name.endswith(_PRIVATE_SUFFIXES) or _is_address(name)):
             raise Forbidden("this host name is not allowed without an API key; see --allow-host")
 

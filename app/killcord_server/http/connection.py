@@ -82,8 +82,9 @@ class Connection:
         except* Exception:
             logger.exception("A connection failed and was closed.")
 
-    def close_if_idle(self) -> bool:
-        idle = self._scope.deadline < math.inf and not self._scope.cancel_called
+    def close_if_idle(self, for_seconds: float = 0) -> bool:
+        latest = trio.current_time() + self._limits.idle_seconds - for_seconds
+        idle = self._scope.deadline <= latest and not self._scope.cancel_called
         if idle:
             self._scope.cancel()
         return idle

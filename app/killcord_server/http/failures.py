@@ -41,6 +41,8 @@ def failure_of(error: Exception) -> Failure:
 def reported(error: Exception) -> Failure:
     """The same, and logs what the client is not told."""
     failure = failure_of(error)
-    if failure.code in ("internal_error", "load_failed"):
+    if failure.code == "load_failed":
+        logger.error("%s", error)
+    elif failure.code == "internal_error":
         logger.error("A request failed.", exc_info=error)
     return failure

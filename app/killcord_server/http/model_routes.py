@@ -1,6 +1,5 @@
 """The paths that use a model."""
 
-import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -9,15 +8,12 @@ from typing import TypeVar
 import trio
 from quart import Response
 
-from killcord import ChatRequest, Engine, EngineUnavailable, InvalidRequest, QueueFull
+from killcord import ChatRequest, Engine
 from killcord_server.dialects import embeddings, endpoints, tokens
 from killcord_server.dialects.base import Call, Stamp
 from killcord_server.http.exchange import lifetime
-from killcord_server.http.failures import failure_of
 from killcord_server.http.service import Service, json_response
 from killcord_server.http.streaming import stream
-
-logger = logging.getLogger("killcord.request")
 
 _Answer = TypeVar("_Answer")
 
@@ -30,28 +26,25 @@ class ModelRoutes:
         life, service = lifetime(), self._service
         ticket = life.ticket
         with self._computing():
-            with self._until_accepted():
-                call = await service.read(read)
-                name, engine = await service.engine(call.model)
-                scope = engine.group(call.requests, id=ticket.id, owner=ticket.owner)
-                with call.names.in_refusals():
-                    group = ticket.group = await life.resources.enter_async_context(scope)
+            call = await service.read(read)
+            name, engine = await service.engine(call.model)
+            scope = engine.group(call.requests, id=ticket.id, owner=ticket.owner)
+            with call.names.in_refusals():
+                group = ticket.accepted = await life.resources.enter_async_context(scope)
             encoder = call.encoder(Stamp(ticket.id, name, int(time.time()), group.prompt_tokens))
             if call.streamed:
                 return await stream(group, encoder, service.limits.keep_alive_seconds)
             return json_response(encoder.whole(await group.collect()))
 
     async def embed(self) -> Response:
+        life = lifetime()
         with self._computing():
-            with self._until_accepted():
-                body = await self._service.read(embeddings.read)
-                name, engine = await self._service.engine(body.model)
-                embeddings.check_dimensions(body, engine.info)
-            try:
-                result = await engine.embed(body.inputs, id=lifetime().ticket.id)
-            except (InvalidRequest, QueueFull) as refusal:
-                self._note_refusal(refusal)
-                raise
+            body = await self._service.read(embeddings.read)
+            name, engine = await self._service.engine(body.model)
+            embeddings.check_dimensions(body, engine.info)
+            scope = engine.embedding(body.inputs, id=life.ticket.id)
+            group = life.ticket.accepted = await life.resources.enter_async_context(scope)
+            result = await group.collect()
         return json_response(await trio.to_thread.run_sync(embeddings.reply, body, name, result))
 
     async def count_tokens(self) -> Response:
@@ -94,26 +87,9 @@ class ModelRoutes:
         service.tickets.add(life.ticket)
         life.resources.callback(service.tickets.remove, life.ticket)
         with life.ticket.stoppable(life.nursery):
-            yield
-
-    @contextmanager
-    def _until_accepted(self) -> Iterator[None]:
-        """Once a request is accepted the library logs it. Until then, that is up to us."""
-        try:
-            if self._service.draining:
-                raise EngineUnavailable("the server is stopping")
-            yield
-        except trio.Cancelled:
-            self._note("cancelled", "not_yet_queued")
-            raise
-        except Exception as error:
-            self._note_refusal(error)
-            raise
-
-    def _note_refusal(self, error: Exception) -> None:
-        failure = failure_of(error)
-        self._note("refused", failure.code, f" status={failure.status}")
-
-    def _note(self, outcome: str, cause: str, more: str = "") -> None:
-        logger.info("id=%s outcome=%s cause=%s%s", lifetime().ticket.id, outcome, cause, more)
-        self._service.metrics.count_request("", outcome, cause)
+            try:
+                yield
+            except trio.Cancelled:
+                if not life.ticket.accepted:
+                    service.note("cancelled", life.ticket.cause or "not_yet_queued")
+                raise

@@ -49,8 +49,8 @@ class OperatorRoutes:
 
     async def load(self) -> Response:
         model = await self._named()
-        async with model.use():
-            return json_response({"model": model.name, "state": "loaded"})
+        await self._service.use(model)
+        return json_response({"model": model.name, "state": "loaded"})
 
     async def unload(self) -> Response:
         model = await self._named()

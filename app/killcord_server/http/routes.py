@@ -7,6 +7,7 @@ from quart import Response, request
 from quart_trio import QuartTrio
 from werkzeug.exceptions import MethodNotAllowed
 
+from killcord import ReplyCancelled
 from killcord_server.dialects import endpoints
 from killcord_server.http.access import Access
 from killcord_server.http.exchange import Exchange, lifetime
@@ -52,7 +53,7 @@ def build_app(service: Service, access: Access) -> QuartTrio:
     for method, views in (("POST", posts), ("GET", gets)):
         for path, view in views.items():
             app.add_url_rule(path, path, view, methods=[method])
-    app.register_error_handler(Exception, _error_response)
+    app.register_error_handler(Exception, partial(_error_response, service))
 
     @app.before_request
     async def admit() -> None:
@@ -69,8 +70,10 @@ def build_app(service: Service, access: Access) -> QuartTrio:
     return app
 
 
-async def _error_response(error: Exception) -> Response:
+async def _error_response(service: Service, error: Exception) -> Response:
     failure = reported(error)
+    if request.method == "POST" and not (lifetime().ticket.accepted or isinstance(error, ReplyCancelled)):
+        service.note("refused", failure.code, f" status={failure.status}")
     response = json_response(endpoints.error_body(request.path, failure), failure.status)
     if failure.status in (429, 503):
         response.headers["Retry-After"] = _RETRY_AFTER_SECONDS

@@ -1,5 +1,6 @@
 """What the routes share."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -8,13 +9,15 @@ import msgspec
 import trio
 from quart import Response, request
 
-from killcord import Engine
-from killcord_server.hosting import Models
+from killcord import Engine, EngineUnavailable
+from killcord_server.hosting import HostedModel, Models
 from killcord_server.http.exchange import lifetime
 from killcord_server.http.tickets import Ticket
 from killcord_server.http.uploads import Uploads, check_nesting
 from killcord_server.limits import Limits
 from killcord_server.monitor.metrics import Metrics
+
+logger = logging.getLogger("killcord.request")
 
 _Parsed = TypeVar("_Parsed")
 _INLINE_BYTES = 2**17
@@ -47,7 +50,19 @@ class Service:
     async def engine(self, name: str | None) -> tuple[str, Engine]:
         """A model's name and engine, which stays in use for the rest of the request."""
         model = self.models.pick(name)
-        return model.name, await lifetime().resources.enter_async_context(model.use())
+        return model.name, await self.use(model)
+
+    async def use(self, model: HostedModel) -> Engine:
+        lifetime().ticket.model = model.name
+        if self.draining:
+            raise EngineUnavailable("the server is stopping")
+        return await lifetime().resources.enter_async_context(model.use())
+
+    def note(self, outcome: str, cause: str, more: str = "") -> None:
+        """For a request that the engine never accepted, and so will not log itself."""
+        ticket = lifetime().ticket
+        logger.info("id=%s outcome=%s cause=%s%s", ticket.id, outcome, cause, more)
+        self.metrics.count_request(ticket.model, outcome, cause)
 
 
 def json_response(value: object, status: int = 200) -> Response:

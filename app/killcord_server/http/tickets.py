@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import trio
 from werkzeug.datastructures import Headers
 
-from killcord import Group, InvalidRequest, ReplyCancelled
+from killcord import EmbeddingGroup, Group, InvalidRequest, ReplyCancelled
 
 _USABLE_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 _REPLY_PREFIX = re.compile(r"^(chatcmpl-|cmpl-|msg_|resp_)")
@@ -20,21 +20,22 @@ class Ticket:
         given = headers.get("x-request-id", "")
         self.id = given if _USABLE_ID.fullmatch(given) else secrets.token_hex(12)
         self.owner = ""
-        self.group: Group | None = None
+        self.model = ""
+        self.accepted: Group | EmbeddingGroup | None = None
         self._timeout = headers.get("x-request-timeout")
         self._arrived = trio.current_time()
         self._scope = trio.CancelScope()
-        self._cause = ""
+        self.cause = ""
 
     def answers_to(self, name: str) -> bool:
         """The id in a reply's body has its API's prefix."""
         return self.id in (name, _REPLY_PREFIX.sub("", name))
 
     def stop(self, cause: str) -> None:
-        self._cause = self._cause or cause
+        self.cause = self.cause or cause
         self._scope.cancel()
-        if self.group:
-            self.group.cancel(cause)
+        if self.accepted:
+            self.accepted.cancel(cause)
 
     @contextmanager
     def stoppable(self, nursery: trio.Nursery) -> Iterator[None]:
@@ -44,7 +45,7 @@ class Ticket:
         with self._scope:
             yield
         if self._scope.cancelled_caught:
-            raise ReplyCancelled(self._cause)
+            raise ReplyCancelled(self.cause)
 
     async def _stop_at(self, deadline: float) -> None:
         # A task of its own, since the one that sends may be stuck on a client that does not read.

@@ -27,6 +27,8 @@ _COUNTERS = {
     "cached_tokens": "Prompt tokens taken from the cache",
     "generated_tokens": "Tokens generated",
     "abandoned_tokens": "Tokens in steps that were running when their request was cancelled",
+    "drafted_tokens": "Guessed tokens that were computed ahead",
+    "accepted_tokens": "Those that were right",
     "pauses": "Sequences paused for lack of room",
     "checkpoints_made": "Checkpoints made",
     "checkpoints_evicted": "Checkpoints evicted",

@@ -61,6 +61,8 @@ class BackendInfo:
     max_batch: int
     sequence_ids: int
     can_fork: bool
+    interruptible: bool  # a step can be given up half-way, and leaves no trace
+    draft_batch: int  # the most outputs in one step, or 0 if wrong guesses cannot be taken back
     needs_checkpoints: bool  # it has state that cannot be rolled back: recurrent, or a sliding window
     window: int  # the tokens that its window layers see, or 0
     spare_bytes: int  # of the machine's memory, with the model loaded
@@ -75,7 +77,7 @@ class Chunk(NamedTuple):
     sequence_id: int
     start: int
     tokens: Tokens
-    wants_logits: bool
+    outputs: int  # how many of the last tokens want logits
     prompt_length: int  # lets a scripted model tell its own words from the prompt
 
 
@@ -95,7 +97,7 @@ class Backend(Protocol):
     def step(self, chunks: Sequence[Chunk]) -> Logits:
         """Compute one batch, with at most one chunk for each sequence.
 
-        Returns a row for each chunk that wants logits, for the token after its last. The caller may
+        Returns a row for each of the chunks' outputs: the logits of the token after it. The caller may
         overwrite the rows, and they last until the next step.
         """
 
@@ -108,6 +110,9 @@ class Backend(Protocol):
 
     def save(self, sequence_id: int) -> bytes:
         """What cannot be rolled back of a sequence. Only for a model that needs checkpoints."""
+
+    def cut(self, sequence_id: int, length: int) -> None:
+        """Drop a sequence's tail. Only for a model with a `draft_batch`."""
 
     def forget(self, sequence_id: int) -> None:
         """Empty a sequence, whatever state it is in."""

@@ -6,6 +6,7 @@ docs/cache.md gives the rules in prose.
 
 from collections import Counter
 from collections.abc import Iterable
+from itertools import pairwise
 from operator import attrgetter
 
 from killcord.cache.entry import Entry
@@ -20,6 +21,7 @@ KEPT_LANDMARKS = (
 # Two prompts often agree by chance on the first words of what differs, and a third may not.
 _BRANCH_MARGIN = 64
 _MOST_HINTS = 16
+_STEPS_IN_A_STRETCH = 4
 
 Placed = tuple[Node[Entry], Checkpoint]
 
@@ -57,10 +59,15 @@ class Checkpoints:
                 _adopt(checkpoint, entry, landmark, now)
 
         previous = entry.held or -self._step
-        for position in sorted({*prompt.message_starts, *entry.stops}):
+        for position in sorted({*prompt.message_starts, *prompt.seams, *entry.stops}):
             if position > entry.held and (position in entry.stops or position - previous >= self._step):
                 entry.stops.setdefault(position, False)
                 previous = position
+
+        # A long stretch with no boundary, such as a document, bounds what a late follower computes again.
+        far = _STEPS_IN_A_STRETCH * self._step
+        for start, end in pairwise(sorted({entry.held, *entry.stops})):
+            entry.stops |= dict.fromkeys(range(start + far, end - self._step + 1, far), False)
 
         if branch is not None:
             start = max((start for start in prompt.message_starts if start <= branch), default=0)

@@ -48,13 +48,19 @@ def make_offer(
     return Offer(overlaps, usable, source if usable else None, checkpoint, leader, promised)
 
 
-def explain(offer: Offer, prompt: Prompt) -> tuple[CacheReport, bool]:
+def explain(offer: Offer, prompt: Prompt, step: int) -> tuple[CacheReport, bool]:
     """The report, and whether the prompt branched off the middle of a known one."""
     reached = {other: min(shared, other.reached) for other, shared in offer.overlaps.items()}
     known = max(reached.values(), default=0)
     held = max((min(shared, other.held) for other, shared in offer.overlaps.items()), default=0)
     closest = [other for other, shared in reached.items() if shared == known]
-    branched = known > 0 and all(known < min(other.reply_start, other.reached) for other in closest)
+    # Clients often replay a reply a little altered, so a branch inside one counts only if it is far in.
+    in_prompt = all(known < other.reply_start for other in closest)
+    branched = (
+        known > 0
+        and all(known < other.reached for other in closest)
+        and (in_prompt or known - offer.length >= step)
+    )
 
     match: CacheMatch
     if not known:

@@ -32,8 +32,13 @@ class Forget(NamedTuple):
     sequence_id: int
 
 
+class Cut(NamedTuple):
+    sequence_id: int
+    length: int
+
+
 class Clear(NamedTuple):
     pass
 
 
-Operation = Save | Fork | Forget | Clear
+Operation = Save | Fork | Forget | Cut | Clear

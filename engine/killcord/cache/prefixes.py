@@ -15,7 +15,7 @@ from killcord.cache.checkpoints import Checkpoints
 from killcord.cache.entry import Entry
 from killcord.cache.ledger import Ledger
 from killcord.cache.matching import Offer, explain, known_length, make_offer
-from killcord.cache.operations import Checkpoint, Clear, Operation, Save
+from killcord.cache.operations import Checkpoint, Clear, Cut, Operation, Save
 from killcord.cache.shelf import Shelf
 from killcord.cache.tree import Tree
 from killcord.scheduling.sequence import Sequence
@@ -85,16 +85,12 @@ class PrefixCache:
     ) -> bool:
         """Whether all that these sequences want would fit, with everything else evicted."""
         room = self.memory.cells - spare
-        wanted = sum(sequence.pending for sequence in running)
-        sequences = list(running)
+        pending = {sequence: sequence.pending for sequence in running}
         if newcomer:
-            sequences.append(newcomer[0])
-            wanted += newcomer[0].length - newcomer[1].length
+            pending[newcomer[0]] = newcomer[0].length - newcomer[1].length
+        wanted, window = sum(pending.values()), self.memory.window
         # Window layers have a pool of their own, in which nothing is shared.
-        if (
-            self.memory.window
-            and sum(min(s.length, self.memory.window + s.pending) for s in sequences) > room
-        ):
+        if window and sum(min(sequence.length, window + more) for sequence, more in pending.items()) > room:
             return False
         if self.ledger.used + wanted <= room:
             return True
@@ -112,7 +108,7 @@ class PrefixCache:
         entry.held = entry.reached = sequence.computed = offer.length
         self._running[entry] = sequence
 
-        report, branched = explain(offer, sequence.prompt)
+        report, branched = explain(offer, sequence.prompt, self.memory.checkpoint_step)
         known = known_length(offer)
         if sequence.report is None:
             sequence.report, sequence.cached = report, offer.length
@@ -139,10 +135,13 @@ class PrefixCache:
     def make_room(self, cells: int) -> None:
         self.shelf.make_room(cells, self._now)
 
-    def advance(self, sequence: Sequence, count: int) -> None:
+    def advance(self, sequence: Sequence, count: int, discarded: int = 0) -> None:
+        """`discarded` more tokens were computed, but were wrong guesses."""
         entry = self._entries[sequence]
         self.ledger.grow(entry.sequence_id, count)
         entry.held = entry.reached = sequence.computed = sequence.computed + count
+        if discarded:
+            self.ledger.operations.append(Cut(entry.sequence_id, entry.held))
         if entry.stops:
             landmark = entry.stops.get(entry.held)
             entry.stops = {stop: kind for stop, kind in entry.stops.items() if stop > entry.held}

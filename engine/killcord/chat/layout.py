@@ -12,6 +12,7 @@ from killcord.chat.messages import Message
 _TAIL = 48  # characters by which a content is still found when the template has cut its start
 _NEAR = 256  # more characters than a template writes between two parts of a turn
 _TRIES = 64
+_LONG_INSERT = 400  # characters
 _LOOSE_END = 4  # last tokens of a raw prompt, which may be tokenised differently once more text follows
 
 
@@ -24,6 +25,7 @@ class Prompt:
     message_starts: tuple[int, ...] = ()
     last_user_start: int = 0
     hints: tuple[int, ...] = ()
+    seams: tuple[int, ...] = ()  # the ends of what a template writes between messages, such as tools
 
     @classmethod
     def raw(cls, tokens: Tokens, hints: Sequence[int] = ()) -> "Prompt":
@@ -92,6 +94,7 @@ class Layout:
         first_turn = next((message for message in messages if message.role != "system"), None)
         starts: list[int] = []
         hints: list[int] = []
+        seams: list[int] = []
         hinted_ends: list[int] = []
         for index, message in enumerate(messages):
             marks = landmarks(message) if message.reasoning or message.tool_calls else Landmarks()
@@ -117,13 +120,16 @@ class Layout:
                         break
             beginning = min(beginnings, default=found)
             starts.append(self._turn_start(low, beginning, beginning if length else low))
+            if beginning - low > _LONG_INSERT:
+                seams += map(self.token_at, (low, beginning))
 
         last = len(tokens) - 1
         starts = [min(start, last) for start in (*starts, self._turn_start(cursor, len(text), cursor))]
         hints += (starts[index] for index in hinted_ends)
         users = [start for start, message in zip(starts, messages, strict=False) if message.role == "user"]
+        hints, seams = ([min(position, last) for position in kind] for kind in (hints, seams))
         return Prompt(
-            tokens, starts[-1], tuple(starts[:-1]), max(users, default=0), tuple(min(h, last) for h in hints)
+            tokens, starts[-1], tuple(starts[:-1]), max(users, default=0), tuple(hints), tuple(seams)
         )
 
     def _find_content(self, text: str, cursor: int, content: str, after_tools: bool) -> tuple[int, int]:

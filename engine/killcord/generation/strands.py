@@ -39,13 +39,18 @@ def make_strand(
     if limit > info.ctx - run.prompt_tokens:
         limit, cause = info.ctx - run.prompt_tokens, "context_full"
     namespace: Hashable = ready.unique if request.namespace is None else (owner, request.namespace)
+    guide = _guide(request, ready, tokenizer)
+    seeded = request.seed is not None
+    # Drafts change the shapes of batches by the clock, and with them the rounding that a seed is to repeat.
+    drafts = guide is None and not seeded
     sequence = Sequence(
-        prompt, limit, namespace, repeatable=request.seed is not None or request.temperature == 0
+        prompt, limit, namespace, repeatable=seeded or request.temperature == 0, drafts=drafts
     )
     ends = tokenizer.end_tokens
-    continuer = Continuer(Sampler(request, choice, ends), _guide(request, ready, tokenizer), ends, cause)
+    continuer = Continuer(Sampler(request, choice, ends), guide, ends, cause)
     assembler = Assembler(request, ready.prepared, secrets.token_hex(12), choice, tokenizer, sequence)
-    return Strand(run, Job(run.id, choice, sequence, continuer, on_update, run.created_at), assembler)
+    job = Job(run.id, choice, sequence, continuer, on_update, run.created_at, request.namespace is not None)
+    return Strand(run, job, assembler)
 
 
 def _guide(request: Request, ready: Ready, tokenizer: Tokenizer) -> Guide | None:

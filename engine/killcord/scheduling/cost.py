@@ -1,7 +1,10 @@
 """Learns what a step costs on this model and machine, so that steps can be bounded in time."""
 
-import math
 from typing import NamedTuple
+
+# From this many tokens in a batch, llama.cpp's CPU attention works in tiles of this many. That is
+# about twice as fast, and a tile that is begun costs nearly as much as a full one.
+TILE = 64
 
 _LEARNING_RATE = 0.7
 _LARGEST_SURPRISE = 4  # a step that was suspended with its process says little about the next
@@ -10,34 +13,32 @@ _LARGEST_SURPRISE = 4  # a step that was suspended with its process says little 
 class Load(NamedTuple):
     """What a step's time depends on. A depth is the sum of the positions of the tokens computed."""
 
-    steps: float = 1
-    streams: float = 0
+    streams: int = 0
     stream_depth: float = 0
-    prompt_tokens: float = 0
+    prompt_tokens: int = 0
     prompt_depth: float = 0
+
+    @property
+    def tokens(self) -> int:
+        return self.streams + self.prompt_tokens
 
     def with_prompt(self, start: int, count: int) -> "Load":
         depth = count * (start + count / 2)
-        return self._replace(prompt_tokens=self.prompt_tokens + count, prompt_depth=self.prompt_depth + depth)
+        return Load(self.streams, self.stream_depth, self.prompt_tokens + count, self.prompt_depth + depth)
+
+    def terms(self) -> tuple[float, ...]:
+        depth = self.stream_depth + self.prompt_depth
+        return 1, self.streams, self.prompt_tokens, *((0, depth) if self.tokens >= TILE else (depth, 0))
 
 
 class StepCost:
-    """Seconds as a weighted sum of a `Load`."""
+    """Seconds as a weighted sum of a `Load`'s terms."""
 
     def __init__(self, token_seconds: float) -> None:
-        self._rates = Load(*(token_seconds * weight for weight in (4, 1, 1 / 1000, 1, 1 / 4000)))
+        self._rates = [token_seconds * weight for weight in (4, 1, 1, 1 / 700, 1 / 1500)]
 
     def seconds(self, load: Load) -> float:
-        return sum(rate * amount for rate, amount in zip(self._rates, load, strict=True))
-
-    def prompt_seconds(self, load: Load) -> float:
-        return self.seconds(load._replace(steps=0, streams=0, stream_depth=0))
-
-    def prompt_tokens_within(self, seconds: float, start: int) -> int:
-        """The inverse of `prompt_seconds`, for one chunk that begins at `start`."""
-        seconds = max(seconds, 0)
-        linear = self._rates.prompt_tokens + self._rates.prompt_depth * start
-        return int(2 * seconds / (linear + math.sqrt(linear**2 + 2 * self._rates.prompt_depth * seconds)))
+        return sum(rate * amount for rate, amount in zip(self._rates, load.terms(), strict=True))
 
     def learn(self, load: Load, seconds: float) -> None:
         """Scale each rate by the error, in proportion to its share of the forecast.
@@ -48,9 +49,7 @@ class StepCost:
         error = min(max(seconds, 1e-6) / expected, _LARGEST_SURPRISE)
         # A gross error, as after the first guess, is one of scale, and concerns every rate alike.
         fine = min(max(error, 1 / 2), 2)
-        self._rates = Load(
-            *(
-                rate * (error / fine) * fine ** (_LEARNING_RATE * rate * amount / expected)
-                for rate, amount in zip(self._rates, load, strict=True)
-            )
-        )
+        self._rates = [
+            rate * (error / fine) * fine ** (_LEARNING_RATE * rate * amount / expected)
+            for rate, amount in zip(self._rates, load.terms(), strict=True)
+        ]

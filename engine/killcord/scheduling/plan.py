@@ -6,12 +6,17 @@ from typing import NamedTuple
 from killcord.backend.protocol import Chunk
 from killcord.cache.operations import Operation
 from killcord.scheduling.cost import Load
+from killcord.scheduling.lookup import Guess
 from killcord.scheduling.sequence import Sequence
 
 
 class Work(NamedTuple):
     sequence: Sequence
     chunk: Chunk
+
+    @property
+    def drafted(self) -> int:
+        return max(0, self.chunk.outputs - 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,5 +25,7 @@ class Plan:
 
     operations: list[Operation]
     work: list[Work]
-    load: Load
+    load: Load  # without the drafts
     expected_seconds: float
+    guesses: dict[Sequence, Guess]
+    is_long: bool  # one prompt has the batch to itself, for longer than the target

@@ -1,7 +1,6 @@
 """Decides what each step computes.
 
-- Every stream advances in every step. Prompts fill the rest of the step's time.
-- Over any longer stretch, prompts get at most half of the time while there are streams.
+- Every stream advances in every step. Prompts fill the rest of its time, or else drafts may.
 - Short prompts go first, but the oldest is passed over only a few times in a row.
 - A sequence takes a slot only when its prompt's turn comes, so long prompts cannot sit on them all.
 - A prompt whose prefix another is computing waits for that, and gives it its turn.
@@ -9,7 +8,7 @@
 """
 
 from bisect import insort
-from dataclasses import dataclass
+from collections import Counter, abc
 from itertools import count
 from operator import attrgetter
 
@@ -17,25 +16,18 @@ from killcord.backend.protocol import Chunk
 from killcord.cache.matching import Offer
 from killcord.cache.prefixes import PrefixCache
 from killcord.scheduling.cost import Load, StepCost
+from killcord.scheduling.drafts import Drafter
+from killcord.scheduling.lookup import Guess
+from killcord.scheduling.pacing import SHORT_PROMPT, Limits, Pacer
 from killcord.scheduling.plan import Plan, Work
 from killcord.scheduling.sequence import Sequence
 
-SMALLEST_CHUNK = 64  # below this, llama.cpp's CPU attention leaves its tiled path and prefill crawls
 MOST_PASSES = 3
-PROMPT_BURST_SECONDS = 0.5  # lets a crowd that arrives together start together
-_SIMILAR_LENGTH = 128  # prompts this close in length keep their order of arrival
 _HEADROOM = 32  # cells for each running sequence, so that admitting one does not at once pause another
 _MOST_REFUSALS = 16  # in one step, so that a long queue before a full pool does not slow the streams
+_DRAFT_SLOWDOWN = 4  # what drafts may always do to a step's time, since a slow model gains the most by them
 
 _arrival = attrgetter("arrival")
-
-
-@dataclass(frozen=True, slots=True)
-class Limits:
-    slots: int
-    max_batch: int
-    step_seconds: float
-    whole_prompts: bool = False  # an embedding cannot be computed in chunks
 
 
 class Scheduler:
@@ -44,14 +36,26 @@ class Scheduler:
         self.waiting: list[Sequence] = []
         self.cache = cache
         self._limits = limits
-        self._cost = cost
+        self._pacer = Pacer(limits, cost)
+        self._drafter = Drafter()
         self._arrivals = count()
         self._passes = 0
-        self._prompt_lead = 0.0  # seconds that prompts have had beyond what streams have had
 
     def submit(self, sequence: Sequence) -> None:
-        sequence.arrival = next(self._arrivals)
+        sequence.arrival, sequence.arrived_at = next(self._arrivals), self._pacer.clock
         self._enqueue(sequence)
+
+    def gives_way(self, plan: Plan, elapsed: float, newcomer: Sequence) -> bool:
+        """Whether a step under way is to be interrupted for a prompt that would have gone before it."""
+        worth_it = plan.is_long and plan.expected_seconds - elapsed > self._limits.step_seconds
+        if (
+            not worth_it
+            or len(self.running) == self._limits.slots
+            or _rank(newcomer) > _rank(plan.work[0].sequence)
+        ):
+            return False
+        self._pacer.interrupted()
+        return True
 
     def remove(self, sequence: Sequence, *, keep: bool = True) -> None:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
@@ -90,22 +94,50 @@ class Scheduler:
         load = Load(
             streams=sum(sizes.values()), stream_depth=sum(s.computed * size for s, size in sizes.items())
         )
-        if not sizes:
-            self._prompt_lead = 0
-        if oldest and self._prompt_lead <= PROMPT_BURST_SECONDS:
+        if oldest:
             load = self._add_prompts(sizes, load, oldest)
-        self.cache.make_room(sum(sizes.values()))
-        work = [self._work(sequence, size) for sequence, size in sizes.items()]
-        return Plan(self.cache.take_operations(), work, load, self._cost.seconds(load))
+        seconds = self._pacer.cost.seconds(load)
+        is_long = (
+            not streams
+            and self._pacer.may_run_long
+            and len(sizes) == 1
+            and seconds > self._limits.step_seconds
+        )
+        guesses = {} if load.prompt_tokens else self._guesses(streams)
+        drafts = self._drafts(guesses, load, seconds)
+        self.cache.make_room(sum(sizes.values()) + drafts.total())
+        for sequence, size in drafts.items():
+            sequence.draft(guesses[sequence], size)
+        work = [self._work(sequence, size, drafts[sequence]) for sequence, size in sizes.items()]
+        return Plan(self.cache.take_operations(), work, load, seconds, guesses, is_long)
 
-    def commit(self, plan: Plan, seconds: float) -> None:
-        """Record that the plan was computed in `seconds`."""
-        for sequence, chunk in plan.work:
-            self.cache.advance(sequence, len(chunk.tokens))
-        if plan.load.streams:
-            on_prompts = seconds * self._cost.prompt_seconds(plan.load) / plan.expected_seconds
-            self._prompt_lead = max(0, self._prompt_lead + on_prompts - (seconds - on_prompts))
-        self._cost.learn(plan.load, seconds)
+    def commit(self, plan: Plan, seconds: float, sampled: abc.Mapping[Sequence, list[int]]) -> None:
+        """Record that the plan was computed in `seconds`, and the tokens that it gave."""
+        drafted = sum(work.drafted for work in plan.work)
+        if plan.guesses:
+            self._drafter.learn(plan.load.streams, drafted, seconds / plan.expected_seconds)
+        self._pacer.record(plan, seconds)
+        for work in plan.work:
+            sequence, tokens = work.sequence, sampled.get(work.sequence, [])
+            # A drafted token was right if the sampler went on past it.
+            wrong = work.drafted - max(0, len(tokens) - 1) if work.drafted else 0
+            self.cache.advance(sequence, len(work.chunk.tokens) - wrong, discarded=wrong)
+            if tokens:
+                sequence.append(tokens, plan.guesses.get(sequence))
+            if work.drafted:
+                self.cache.counts.update(drafted_tokens=work.drafted, accepted_tokens=work.drafted - wrong)
+
+    def _guesses(self, streams: list[Sequence]) -> dict[Sequence, Guess]:
+        if len(streams) >= self._limits.draft_batch:
+            return {}
+        return {sequence: guess for sequence in streams if (guess := sequence.guess())}
+
+    def _drafts(self, guesses: dict[Sequence, Guess], load: Load, seconds: float) -> Counter[Sequence]:
+        if not guesses:
+            return Counter()
+        slowest = max(_DRAFT_SLOWDOWN, self._limits.step_seconds / seconds)
+        drafts = self._drafter.choose(guesses, load.streams, self._limits.draft_batch, slowest)
+        return drafts if drafts and self.cache.fits(self.running, spare=drafts.total()) else Counter()
 
     def _enqueue(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=_arrival)
@@ -132,9 +164,11 @@ class Scheduler:
 
         first, refusals = None, 0
         for sequence in prompts:
-            whole = self._limits.whole_prompts
-            if self._chunk_size(0, load) < (sequence.length if whole else 1) and (sizes or not whole):
+            least = sequence.length if self._limits.whole_prompts else 1
+            if sizes and self._pacer.chunk_size(0, least, load) < least:
                 break
+            if not self._pacer.may_prefill(_left(sequence), load):
+                continue
             computes, end = sequence, sequence.length
             if sequence not in self.running:
                 if refusals >= _MOST_REFUSALS or len(self.running) == self._limits.slots:
@@ -147,23 +181,20 @@ class Scheduler:
                     refusals += 1
                     continue
             start = computes.computed
-            size = (
-                end
-                if whole
-                else min(self._chunk_size(start, load), min(end, self._next_stop(computes)) - start)
-            )
+            size = wanted = min(end, self._next_stop(computes)) - start
+            if not sizes and self._pacer.may_run_long and sequence is min(prompts, key=_rank):
+                size = min(size, self._limits.max_batch)
+            elif not self._limits.whole_prompts:
+                size = self._pacer.chunk_size(start, size, load)
             if size > 0 and computes not in sizes:
                 sizes[computes] = size
                 load = load.with_prompt(start, size)
                 first = first or sequence
+                if size < wanted:
+                    break  # The crumbs that are left would only let another long prompt take a slot.
         if first:
             self._passes = 0 if first is oldest else self._passes + 1
         return load
-
-    def _chunk_size(self, start: int, load: Load) -> int:
-        in_time = self._cost.prompt_tokens_within(self._limits.step_seconds - self._cost.seconds(load), start)
-        allowed = max(in_time, SMALLEST_CHUNK - load.prompt_tokens)
-        return int(min(allowed, self._limits.max_batch - load.streams - load.prompt_tokens))
 
     def _next_stop(self, sequence: Sequence) -> int:
         # Logits depend a little on a batch's shape. A repeat of this request will compute only its last
@@ -185,14 +216,21 @@ class Scheduler:
     def _fits(self, sequence: Sequence, offer: Offer, beside: list[Sequence]) -> bool:
         return self.cache.fits(beside, (sequence, offer), spare=_HEADROOM * len(beside))
 
-    def _work(self, sequence: Sequence, size: int) -> Work:
+    def _work(self, sequence: Sequence, size: int, drafted: int) -> Work:
         start, end = sequence.computed, sequence.computed + size
-        tokens, is_last = sequence.tokens[start:end], end == sequence.length
+        tokens, outputs = (
+            sequence.with_draft(drafted)[start : end + drafted],
+            (end == sequence.length) + drafted,
+        )
         return Work(
-            sequence, Chunk(self.cache.id_of(sequence), start, tokens, is_last, sequence.prompt_length)
+            sequence, Chunk(self.cache.id_of(sequence), start, tokens, outputs, sequence.prompt_length)
         )
 
 
+def _left(sequence: Sequence) -> int:
+    return sequence.length - (sequence.computed or sequence.expected_cached)
+
+
 def _rank(sequence: Sequence) -> tuple[int, int]:
-    left = sequence.length - (sequence.computed or sequence.expected_cached)
-    return left // _SIMILAR_LENGTH, sequence.arrival
+    """Prompts of about the same length keep their order of arrival."""
+    return _left(sequence) // SHORT_PROMPT, sequence.arrival

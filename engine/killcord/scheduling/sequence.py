@@ -7,23 +7,33 @@ import numpy as np
 from killcord.backend.protocol import Tokens
 from killcord.chat.layout import Prompt
 from killcord.events import CacheReport
+from killcord.scheduling.lookup import Guess, Lookup
 
 
 class Sequence:
     """Has tokens wanted (`length`) and tokens `computed`; every step works on the difference."""
 
     def __init__(
-        self, prompt: Prompt, max_new_tokens: int, namespace: Hashable = "", repeatable: bool = False
+        self,
+        prompt: Prompt,
+        max_new_tokens: int,
+        namespace: Hashable = "",
+        repeatable: bool = False,
+        drafts: bool = False,
     ) -> None:
         self.prompt = prompt
         self.namespace = namespace
         self.repeatable = repeatable
         self.prompt_length = self.length = len(prompt.tokens)
-        self._buffer = np.empty(self.length + max_new_tokens, np.int32)
+        self._bytes = bytearray(4 * (self.length + max_new_tokens))  # which can be searched without a copy
+        self._buffer = np.frombuffer(self._bytes, np.int32)
+        self._drafts = drafts
+        self.lookup = Lookup()
         self._buffer[: self.length] = prompt.tokens
         self.computed = 0
         self._sampled_at = 0
         self.arrival = 0
+        self.arrived_at = 0.0
         self.refused_after: int | None = None  # the youngest that ran when the pool first had no room for it
         self.expected_cached = 0  # while it waits: what the cache had when last asked
         self.cached = 0
@@ -51,6 +61,21 @@ class Sequence:
         """How many more tokens it may generate."""
         return len(self._buffer) - self.length
 
-    def append(self, *tokens: int) -> None:
+    def guess(self) -> Guess | None:
+        return self.lookup.guess(self._bytes, self.length) if self._drafts and self.pending == 1 else None
+
+    def draft(self, guess: Guess, count: int) -> None:
+        """Write guessed tokens past the end. Where the guess runs into itself, it repeats."""
+        self._buffer[self.length : self.length + count] = self._guessed(guess, count)
+
+    def with_draft(self, count: int) -> Tokens:
+        return self._buffer[: self.length + count]
+
+    def append(self, tokens: list[int], guess: Guess | None = None) -> None:
+        if guess:  # Even one that was not drafted shows how good guesses are.
+            self.lookup.learn(guess, (self._guessed(guess, len(tokens)) == tokens).tolist())
         self._sampled_at, self.length = self.length, self.length + len(tokens)
         self._buffer[self._sampled_at : self.length] = tokens
+
+    def _guessed(self, guess: Guess, count: int) -> Tokens:
+        return np.resize(self._buffer[guess.start : min(guess.start + count, self.length)], count)

@@ -63,11 +63,11 @@ class ScriptedMemory:
             if self._kind != "attention" and line.state:
                 line.state = (len(line.tokens), zlib.crc32(tokens.tobytes(), line.state[1]))
 
-    def digest(self, sequence_id: int) -> bytes:
+    def digest(self, sequence_id: int, length: int | None = None) -> bytes:
         """Depends on every cell and on the state, so a wrong one of either changes the output."""
         line = self.lines[sequence_id]
         state = line.state[1] if line.state else 0
-        return hashlib.blake2s(_STATE.pack(zlib.crc32(line.tokens.tobytes()), state)).digest()
+        return hashlib.blake2s(_STATE.pack(zlib.crc32(line.tokens[:length].tobytes()), state)).digest()
 
     def fork(self, source: int, target: int, length: int, state: bytes | None) -> None:
         line = self._line(source)
@@ -81,6 +81,13 @@ class ScriptedMemory:
         if (state := self._line(sequence_id).state) is None or self._kind == "attention":
             raise RuntimeError(f"sequence {sequence_id} has no state to save")
         return _STATE.pack(*state).ljust(STATE_BYTES)
+
+    def cut(self, sequence_id: int, length: int) -> None:
+        if self._kind != "attention":
+            raise RuntimeError("this memory cannot be rolled back")
+        line = self.lines[sequence_id]
+        self._owners[line.cells[length:]] -= 1
+        line.tokens, line.cells = line.tokens[:length], line.cells[:length]
 
     def forget(self, sequence_id: int) -> None:
         self._owners[self.lines.pop(sequence_id, _Line()).cells] -= 1

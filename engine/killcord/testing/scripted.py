@@ -52,6 +52,7 @@ class ScriptedBackend:
         token_seconds: float = 0.0,
         before_step: Callable[[Step], None] | None = None,
         interruptible: bool = False,
+        drafts: bool = False,
         trained_ctx: int = DEFAULT_TOKENS,
         chat_template: str | None = CHATML,
         adds_bos: bool = False,
@@ -66,7 +67,8 @@ class ScriptedBackend:
         self.prompts = deque[list[int]](maxlen=100)
         self.computed_tokens = 0
         self.closed = False
-        self._interruptible = interruptible
+        self._interruptible = interruptible and memory == "attention"
+        self._drafts = drafts and memory == "attention"
         self._trained_ctx = trained_ctx
         self._chat_template = chat_template
         self._interrupt = threading.Event()
@@ -87,6 +89,8 @@ class ScriptedBackend:
             max_batch=512,
             sequence_ids=max(self._sequence_ids, settings.slots + 1),
             can_fork=not self._embedding,
+            interruptible=self._interruptible,
+            draft_batch=64 if self._drafts else 0,
             needs_checkpoints=self._kind != "attention",
             window=WINDOW if self._kind == "window" else 0,
             spare_bytes=2**30,
@@ -121,16 +125,19 @@ class ScriptedBackend:
             size = self._embedding.dimensions
             return np.stack([np.random.default_rng(seed).standard_normal(size, np.float32) for seed in seeds])
 
-        answered = [chunk for chunk in chunks if chunk.wants_logits]
-        logits = np.full((len(answered), self.tokenizer.size), _UNLIKELY, np.float32)
-        for row, chunk in zip(logits, answered, strict=True):
-            digest = self.memory.digest(chunk.sequence_id)
+        wanted = [(c, c.start + len(c.tokens) - back) for c in chunks for back in reversed(range(c.outputs))]
+        logits = np.full((len(wanted), self.tokenizer.size), _UNLIKELY, np.float32)
+        for row, (chunk, length) in zip(logits, wanted, strict=True):
+            digest = self.memory.digest(chunk.sequence_id, length)
             row[-4:] -= np.frombuffer(digest, np.uint8)[:4]  # for tests that compare logits
             babble = _BABBLE[digest[4] % len(_BABBLE)]
             row[babble] = _RUNNER_UP
-            scripted = self._next_scripted(chunk)
+            scripted = self._next_scripted(chunk, length)
             row[babble if scripted is None else scripted] = _SCRIPTED
         return logits
+
+    def cut(self, sequence_id: int, length: int) -> None:
+        self.memory.cut(sequence_id, length)
 
     def fork(self, source: int, target: int, length: int, state: bytes | None) -> None:
         self.memory.fork(source, target, length, state)
@@ -156,8 +163,8 @@ class ScriptedBackend:
         self._scripts.clear()
         self.closed = True
 
-    def _next_scripted(self, chunk: Chunk) -> int | None:
-        held = self.memory.lines[chunk.sequence_id].tokens
+    def _next_scripted(self, chunk: Chunk, length: int) -> int | None:
+        held = self.memory.lines[chunk.sequence_id].tokens[:length]
         position = len(held) - chunk.prompt_length
         if position == 0:
             self.prompts.append(held.tolist())

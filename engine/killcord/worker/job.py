@@ -44,6 +44,7 @@ class Job:
     respond: abc.Callable[[Logits, Sequence], Update]  # called on the worker thread
     on_update: abc.Callable[["Job", Update], None]  # called on the trio thread; must not raise
     created_at: float
+    worth_caching: bool = True
     token: CancelToken = field(default_factory=CancelToken)
     admitted_at: float | None = None
     slot: int | None = None  # a number for display; a paused job may come back to another

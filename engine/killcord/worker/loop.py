@@ -5,7 +5,7 @@ import threading
 import time
 from collections import Counter
 from dataclasses import dataclass
-from itertools import count
+from itertools import accumulate, count
 
 import trio
 
@@ -67,6 +67,11 @@ class Worker:
             for job in jobs:
                 self._jobs[job.sequence] = job
                 self._scheduler.submit(job.sequence)
+                step = self._step
+                if step and self._scheduler.gives_way(
+                    step.plan, time.monotonic() - step.started_at, job.sequence
+                ):
+                    self._backend.set_interrupt(True)
             self._lock.notify()
 
     def cancel(self, job: Job) -> bool:
@@ -76,10 +81,9 @@ class Worker:
             if job.sequence in self._scheduler.waiting:
                 self._remove(job)
                 return True
-            # An interrupt hits the whole batch, so it is only for a step that nobody waits for. It would
-            # also spoil state that cannot be rolled back, and with that all that the sequence has computed.
+            # An interrupt hits the whole batch, so it is only for a step that nobody waits for.
             unwanted = self._step and all(member.token.is_set for member in self._step.jobs)
-            if unwanted and not self._backend.info.needs_checkpoints:
+            if unwanted and self._backend.info.interruptible:
                 self._backend.set_interrupt(True)
             return False
 
@@ -169,24 +173,25 @@ class Worker:
             finally:
                 self._count_waste(step)
         except StepInterrupted:
-            return  # Every job in it is cancelled, and goes before the next plan.
+            return  # It left no trace, and the next plan knows why.
         except Exception as error:
             logger.exception("The backend failed in a step.")
             # llama.cpp moves recurrent states about in a step, those of sequences outside it too.
             self._fail(step, error, start_over=self._backend.info.needs_checkpoints)
             return
 
-        sampled = [job for job, (_, chunk) in zip(step.jobs, plan.work, strict=True) if chunk.wants_logits]
-        updates = [_respond(job, row) for job, row in zip(sampled, logits, strict=True)]
+        ends = accumulate(chunk.outputs for _, chunk in plan.work)
+        updates = {
+            job: _respond(job, logits[end - chunk.outputs : end])
+            for job, (_, chunk), end in zip(step.jobs, plan.work, ends, strict=True)
+            if chunk.outputs
+        }
+        sampled = {job.sequence: [one.token for one in update.samples] for job, update in updates.items()}
         with self._lock:
-            self._scheduler.commit(plan, time.monotonic() - began)
-            generated = sum(len(update.samples) for update in updates)
-            self._counts.update(
-                steps=1, prompt_tokens=int(plan.load.prompt_tokens), generated_tokens=generated
-            )
-            for job, update in zip(sampled, updates, strict=True):
-                if update.samples:
-                    job.sequence.append(*(sample.token for sample in update.samples))
+            self._scheduler.commit(plan, time.monotonic() - began, sampled)
+            generated = sum(map(len, sampled.values()))
+            self._counts.update(steps=1, prompt_tokens=plan.load.prompt_tokens, generated_tokens=generated)
+            for job, update in updates.items():
                 if update.released:
                     self._release(job, update)
                 else:
@@ -238,13 +243,13 @@ class Worker:
         self._outbox.add(job, update)
 
     def _remove(self, job: Job, *, keep: bool = True) -> None:
-        self._scheduler.remove(job.sequence, keep=keep)
+        self._scheduler.remove(job.sequence, keep=keep and job.worth_caching)
         del self._jobs[job.sequence]
 
 
-def _respond(job: Job, row: Logits) -> Update:
+def _respond(job: Job, rows: Logits) -> Update:
     try:
-        return job.respond(row, job.sequence)
+        return job.respond(rows, job.sequence)
     except Exception as error:
         return Update(error=_failure(error), released=True)
 

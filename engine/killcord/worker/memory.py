@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from killcord.backend.protocol import Backend
-from killcord.cache.operations import Checkpoint, Clear, Forget, Fork, Operation, Save
+from killcord.cache.operations import Checkpoint, Clear, Cut, Forget, Fork, Operation, Save
 
 
 def carry_out(
@@ -17,5 +17,7 @@ def carry_out(
                 backend.fork(source, target, length, restored.state if restored else None)
             case Forget(sequence_id):
                 backend.forget(sequence_id)
+            case Cut(sequence_id, length):
+                backend.cut(sequence_id, length)
             case Clear():
                 backend.clear()

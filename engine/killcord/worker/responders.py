@@ -15,15 +15,21 @@ from killcord.worker.job import Update
 
 @dataclass(frozen=True, slots=True)
 class Continuer:
-    """Samples the next token, and adds those that must follow it."""
+    """Samples the next token, and more while a draft holds. A guided sequence has no drafts."""
 
     sampler: Sampler
     guide: Guide | None
     end_tokens: Collection[int]
     cause_when_full: FinishCause
 
-    def __call__(self, logits: Logits, sequence: Sequence) -> Update:
-        samples = [self.sampler.sample(logits, sequence.tokens, self.guide)]
+    def __call__(self, rows: Logits, sequence: Sequence) -> Update:
+        """There is a row for the sequence as it is, and one more for each drafted token."""
+        samples: list[Sample] = []
+        for drafted, row in enumerate(rows):
+            context = sequence.with_draft(drafted)
+            if samples and (samples[-1].token != context[-1] or samples[-1].token in self.end_tokens):
+                break
+            samples.append(self.sampler.sample(row, context, self.guide))
         if self.guide and samples[0].token not in self.end_tokens:
             samples += map(Sample, self.guide.after(samples[0].token)[: sequence.room - 1])
         if samples[-1].token in self.end_tokens:
@@ -33,7 +39,8 @@ class Continuer:
         return Update(samples)
 
 
-def normalised(pooled: Logits, _: Sequence) -> Update:
+def normalised(rows: Logits, _: Sequence) -> Update:
+    (pooled,) = rows
     length = float(np.linalg.norm(pooled))
     if not 0 < length < np.inf:
         raise ArithmeticError(f"the embedding's length is {length}")

@@ -39,6 +39,6 @@ class Batch:
             self._tokens[begin:end] = chunk.tokens
             self._positions[begin:end] = self._offsets[: end - begin] + chunk.start
             self._sequence_ids[begin:end] = chunk.sequence_id
-            self._outputs[end - 1] = chunk.wants_logits
+            self._outputs[end - chunk.outputs : end] = 1
         self._batch.n_tokens = end
         return self._batch

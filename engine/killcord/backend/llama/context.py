@@ -41,8 +41,10 @@ class LlamaBackend:
     def step(self, chunks: Sequence[Chunk]) -> Logits:
         if self.info.needs_checkpoints and not self._least_state:
             self._make_least_state()
+        shape = (sum(chunk.outputs for chunk in chunks), self.tokenizer.size)
+        if shape[0] > self.info.sequence_ids:  # llama.cpp would abort the process
+            raise ValueError(f"a batch has at most {self.info.sequence_ids} outputs")
         self._decode(chunks)
-        shape = (sum(chunk.wants_logits for chunk in chunks), self.tokenizer.size)
         if not shape[0]:
             llama_cpp.llama_synchronize(self._context)  # or a GPU step would seem to take no time
             return np.empty(shape, np.float32)
@@ -59,8 +61,9 @@ class LlamaBackend:
         state = state or self._least_state
         data = ctypes.cast(ctypes.c_char_p(state), ctypes.POINTER(ctypes.c_uint8))
         restored = llama_cpp.llama_state_seq_set_data_ext(self._context, data, len(state), target, _PARTIAL)
-        if not restored or not llama_cpp.llama_memory_seq_rm(self._memory, target, length, -1):
+        if not restored:
             raise RuntimeError(f"llama.cpp could not restore the state of sequence {target}")
+        self.cut(target, length)
 
     def save(self, sequence_id: int) -> bytes:
         size = llama_cpp.llama_state_seq_get_size_ext(self._context, sequence_id, _PARTIAL)
@@ -69,9 +72,12 @@ class LlamaBackend:
             raise RuntimeError(f"llama.cpp could not save the state of sequence {sequence_id}")
         return bytes(buffer)
 
+    def cut(self, sequence_id: int, length: int) -> None:
+        if not llama_cpp.llama_memory_seq_rm(self._memory, sequence_id, length, -1):
+            raise RuntimeError(f"llama.cpp could not cut sequence {sequence_id} to {length} tokens")
+
     def forget(self, sequence_id: int) -> None:
-        if not llama_cpp.llama_memory_seq_rm(self._memory, sequence_id, -1, -1):
-            raise RuntimeError(f"llama.cpp could not empty sequence {sequence_id}")
+        self.cut(sequence_id, 0)
 
     def clear(self) -> None:
         llama_cpp.llama_memory_clear(self._memory, True)
@@ -96,6 +102,6 @@ class LlamaBackend:
 
         Not made at load, because a second thread that computes would leave OpenMP with an idle team.
         """
-        self._decode([Chunk(0, 0, np.zeros(1, np.int32), False, 1)])
+        self._decode([Chunk(0, 0, np.zeros(1, np.int32), 0, 1)])
         self._least_state = self.save(0)
         self.forget(0)

@@ -21,6 +21,7 @@ _MAX_BATCH = 512
 _SMALLEST_POOL = 2048
 _LONGEST_EMBEDDED = 8192
 _SPARE_IDS = 8
+_MOST_SPARE_ID_BYTES = 2**30
 _TOKENS_PER_ID = 512
 _GUESSED_FLOPS = 1e11
 # ggml's number for each type, and its bytes for each value.
@@ -67,6 +68,9 @@ class LlamaLoader:
                 max_batch=llama_cpp.llama_n_batch(context),
                 sequence_ids=llama_cpp.llama_n_seq_max(context),
                 can_fork=model.can_fork,
+                # An interrupt spoils recurrent state, also that of sequences outside the step.
+                interruptible=not (model.on_gpu or model.embeds) and model.attends_to_everything,
+                draft_batch=llama_cpp.llama_n_seq_max(context) if model.attends_to_everything else 0,
                 needs_checkpoints=not model.attends_to_everything and not model.embeds,
                 window=model.window,
                 spare_bytes=machine.spare_memory(model.mapped_bytes),
@@ -109,8 +113,11 @@ def _sequence_ids(model: LlamaModel, slots: int, pool: int) -> int:
     """Each id that no slot needs can keep a conversation. It costs two rows of logits, and any state."""
     if not model.can_fork:
         return slots + 1
-    wanted = pool // _TOKENS_PER_ID if model.attends_to_everything else 0
-    return min(max(wanted, slots + _SPARE_IDS), MAX_SEQUENCES)
+    own_bytes = model.state_bytes + 2 * model.window * model.kv_values_per_token
+    affordable = min(machine.spare_memory(model.mapped_bytes) // 16, _MOST_SPARE_ID_BYTES) // max(
+        own_bytes, 1
+    )
+    return min(max(min(pool // _TOKENS_PER_ID, slots + affordable), slots + _SPARE_IDS), MAX_SEQUENCES)
 
 
 def _pool_sizes(model: LlamaModel, settings: Settings) -> list[int]:

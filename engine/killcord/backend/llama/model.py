@@ -118,6 +118,13 @@ class LlamaModel:
         kv_heads = max(1, llama_cpp.llama_model_n_head_kv(self.handle))
         return int(llama_cpp.llama_model_n_layer(self.handle) * kv_heads * width)
 
+    @property
+    def state_bytes(self) -> int:
+        """Roughly one sequence's recurrent state, as if every layer had one."""
+        recurrent = int(self._own("ssm.state_size") or 0) * int(self._own("ssm.inner_size") or 0)
+        receptance = int(self._own("wkv.head_size") or 0) * llama_cpp.llama_model_n_embd(self.handle)
+        return int(4 * llama_cpp.llama_model_n_layer(self.handle) * (recurrent + receptance))
+
     def _own(self, key: str) -> str:
         return self._metadata(f"{self._metadata('general.architecture')}.{key}")
 
