@@ -9,7 +9,14 @@ from killcord.chat.tools import ToolCall
 
 CacheMatch = Literal["cold", "whole", "extended", "diverged", "evicted"]
 FinishCause = Literal[
-    "end_of_turn", "tool_calls", "stop_string", "max_tokens", "context_full", "default_cap", "repetition"
+    "end_of_turn",
+    "tool_calls",
+    "stop_string",
+    "max_tokens",
+    "context_full",
+    "default_cap",
+    "repetition",
+    "malformed_call",
 ]
 
 
@@ -90,7 +97,7 @@ class ToolArguments:
 
 @dataclass(frozen=True, slots=True)
 class ToolCallFinished:
-    """Never comes for a call that was cut short or is malformed. A malformed one follows as `Text`."""
+    """Never comes for a call that was cut short or is malformed. No call follows such a one."""
 
     choice: int
     index: int

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral
 from typing import Any, Self
 
-from killcord.chat.messages import Message, read_messages
+from killcord.chat.messages import Message, in_order_of_calls, read_messages
 from killcord.chat.outputs import Output, read_output
 from killcord.chat.tools import Tool, ToolChoice, read_tool_choice, read_tools
 from killcord.checks import json_object, not_flag, not_integer, not_number, not_offsets, not_text, refuse
@@ -103,7 +103,7 @@ class ChatRequest(Request):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "conversation", read_messages(self.messages))
+        object.__setattr__(self, "conversation", in_order_of_calls(read_messages(self.messages)))
         object.__setattr__(self, "functions", read_tools(self.tools))
         object.__setattr__(self, "tool_choice", read_tool_choice(self.tool_choice, self.functions))
         given = {} if self.template_options is None else self.template_options

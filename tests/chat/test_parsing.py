@@ -80,7 +80,7 @@ def test_a9_a_call_cut_anywhere_is_not_finished(name):
 def test_a_call_that_the_model_leaves_unfinished_comes_as_text(name):
     text = one_call(name).partition("Paulo")[0]
     choice = rig_of(name).read(text, tools=TOOLS)
-    assert (choice.text, choice.tool_calls, choice.finished.cause) == (text, (), "end_of_turn")
+    assert (choice.text, choice.tool_calls, choice.finished.cause) == (text, (), "malformed_call")
 
 
 @pytest.mark.parametrize(
@@ -232,3 +232,28 @@ def test_a_harmony_prompt_ends_as_reasoning_does_and_still_leaves_it_open():
     rig = Rig("{# <|channel|>analysis<|message|> #}{{ messages[0].content }}<|end|><|start|>assistant")
     assert rig.prepare().expected.start == "undecided"
     assert rig.text(reasoning=False).endswith("<|channel|>analysis<|message|><|end|><|start|>assistant")
+
+
+@pytest.mark.parametrize("stop", [(), "yes"])
+def test_no_call_follows_a_malformed_one(stop):
+    rest = CALL.replace("1", "yes") + CALL
+    choice = rig_of("Hermes").read(CALL + rest, tools=TOOLS, stop=stop)
+    assert (choice.text, len(choice.tool_calls)) == (rest.partition("yes")[0] if stop else rest, 1)
+    assert (choice.finished.cause, choice.finished.stop_string) == ("malformed_call", None)
+
+
+@pytest.mark.parametrize("name", ["Qwen XML", "GLM"])
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": ["string", "null"], "enum": ["None", "Low"]}, "None", "None"),
+        ({"type": ["string", "null"], "enum": ["Low"]}, "null", "null"),
+        ({"anyOf": [{"enum": ["None"]}, {"type": "null"}]}, "None", "None"),
+        ({"enum": ["None", None]}, "null", None),
+        ({"enum": ["1", 2]}, "1", "1"),
+    ],
+)
+def test_between_tags_an_enums_string_comes_before_a_constant(name, schema, text, value):
+    tools = [Tool("get_weather", "", {"properties": {"a": schema}}, strict=True)]
+    choice = rig_of(name).read(one_call(name, {"a": text}), tools=tools)
+    assert calls_of(choice) == [("get_weather", {"a": value})]

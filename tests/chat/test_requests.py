@@ -4,7 +4,8 @@ from functools import reduce
 
 import pytest
 
-from chat.rig import QUESTION, Rig, rig_of
+from chat.families import own_templates
+from chat.rig import QUESTION, TOOLS, Rig, call, results, rig_of
 from killcord import ChatRequest, InvalidRequest, JsonSchema, Message, OneOf, Regex, Tool, ToolCall, UseTool
 
 DEEP = reduce(lambda inner, _: {"a": inner}, range(2000), {})
@@ -100,3 +101,12 @@ def test_past_arguments_that_are_no_json_object_are_shown_as_they_were(arguments
 )
 def test_switches_reach_the_template(options, expected):
     assert Rig("{{ enable_thinking }},{{ reasoning_effort }},{{ mood }}").text(**options) == expected
+
+
+@own_templates
+def test_results_are_written_in_the_order_of_their_calls(name):
+    calls = tuple(call("get", {"a": id_}, id_) for id_ in "xyz")
+    asked, answers = [QUESTION, Message("assistant", "", tool_calls=calls)], results(calls)
+    rig = rig_of(name)
+    shuffled, ordered = (rig.prepare([*asked, *run], tools=TOOLS) for run in (answers[::-1], answers))
+    assert list(shuffled.prompt.tokens) == list(ordered.prompt.tokens)

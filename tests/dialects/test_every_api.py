@@ -57,8 +57,10 @@ async def test_a_salt_keeps_prompts_apart(kind):
         ("One moment. " + OSLO, None, [("weather", {"city": "Oslo"})], "tool_calls"),
         ("<think>\nI will ask. " + OSLO, None, [("weather", {"city": "Oslo"})], "tool_calls"),
         (OSLO, OSLO.index("slo"), [], "length"),
+        (OSLO.replace("slo", 's"l"o'), None, [], "length"),
+        (OSLO + OSLO.replace("}}", ', "dry": yes}}') + OSLO, None, [("weather", {"city": "Oslo"})], "length"),
     ],
-    ids=["prose first", "reasoning left open", "cut short"],
+    ids=["prose first", "reasoning left open", "cut short", "malformed", "malformed between others"],
 )
 async def test_a9_untidy_calls(kind, stream, script, limit, calls, ending):
     async with speaking(kind, tool_backend(script, step_seconds=0.001)) as api:

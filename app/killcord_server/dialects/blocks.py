@@ -25,7 +25,7 @@ class Block:
     opener: Text | Reasoning | ToolCallStarted
     texts: list[str] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
-    is_whole: bool = False  # closed, and not by a limit
+    is_whole: bool = False  # closed, and neither cut short nor malformed
 
     @property
     def text(self) -> str:
@@ -63,8 +63,7 @@ class BlockEncoder:
     def _take(self, event: Event) -> Iterator[JSON]:
         match event:
             case Finished():
-                is_call = self._open and isinstance(self._open.opener, ToolCallStarted)
-                yield from self._close(is_whole=not is_call and event.reason != "length")
+                yield from self._close(is_whole=not self._in_call and event.reason != "length")
                 yield from self._on_finish(event)
             case ToolCallFinished():
                 yield from self._close(is_whole=True)
@@ -79,8 +78,13 @@ class BlockEncoder:
                 self._open.logprobs += event.logprobs if isinstance(event, Text) else ()
                 yield from self._on_delta(self._open, event)
 
+    @property
+    def _in_call(self) -> bool:
+        """Only `ToolCallFinished` makes a call whole."""
+        return self._open is not None and isinstance(self._open.opener, ToolCallStarted)
+
     def _start(self, opener: Text | Reasoning | ToolCallStarted) -> Iterator[JSON]:
-        yield from self._close(is_whole=True)
+        yield from self._close(is_whole=not self._in_call)
         self._open = Block(len(self._closed), opener)
         yield from self._on_open(self._open)
 

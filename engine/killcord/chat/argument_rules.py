@@ -23,6 +23,7 @@ from killcord.chat.schemas import (
 
 _NATIVE_DEPTH = 6  # deeper values are plain JSON, which the parser reads too, and in which schemas may recur
 _NATIVE_VALUES = 2000
+_CHUNK = 32  # characters
 
 
 @dataclass
@@ -107,11 +108,36 @@ class ArgumentRules:
                 raise Unenforceable(f"this model cannot write a value that holds {marker}")
             return self.rules.terminal(either([literal(choice + close) for choice in choices(schema)]))
         if "minLength" in schema or "maxLength" in schema:
-            length = f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/"
-            return self.rules.terminal(
-                f"({length} & ~({ANY_TEXT} {literal(marker)} {ANY_TEXT})) {literal(close)}"
-            )
+            return self._counted_text(schema.get("minLength", 0), schema.get("maxLength"), close)
         return f"{self.rules.text_through(literal(marker))} {literal(close.partition(marker)[2])}"
+
+    def _counted_text(self, least: int, most: int | None, close: str) -> str:
+        """The lexer runs out of fuel on an intersection with a long count, so each of these is short."""
+        if most is not None and most < least:
+            raise Unenforceable("a minLength is above its maxLength")
+        lead, marker, trail = close.partition(close.strip())
+        clean, run_up = f"~({ANY_TEXT} {literal(marker)} {ANY_TEXT})", ""
+        if chunks := least // _CHUNK:
+            # A marker that lies across two chunks has its larger part in one of them.
+            half = (len(marker) + 1) // 2
+            ends = either([literal(marker[:at]) for at in range(half, len(marker))])
+            clean += f" & ~({either([literal(marker[at:]) for at in range(1, half)])} {ANY_TEXT})"
+            chunk = self.rules.terminal(f"{_characters(_CHUNK, _CHUNK)} & {clean} & ~({ANY_TEXT} {ends})")
+            run_up = f"{chunk}{{{chunks}}}"
+            least, most = least % _CHUNK, None if most is None else most - chunks * _CHUNK
+
+        def unmarked(low: int, high: int | None) -> str:
+            return f"({_characters(low, high)} & {clean})"
+
+        edge = least + len(lead + marker) - 1  # a marker that begins too early has ended by here
+        if not least or most is None or most <= edge:
+            return self.rules.terminal(f"{run_up} {unmarked(least, most)} {literal(close)}")
+        # Past the edge no intersection is needed: the rule is lazy, and so ends at the first marker.
+        texts = [unmarked(least + len(lead), edge), f"{unmarked(edge, edge)} {_characters(0, most - edge)}"]
+        options = [f"{either(texts)} {either([literal(lead), ''])}"]
+        options += [f"{unmarked(least, least)} {literal(lead)}"] if lead else []
+        through_marker = self.rules.rule(f"{run_up} {either(options)} {literal(marker)}", "[lazy]")
+        return f"{through_marker} {literal(trail)}"
 
     def _json(self, schema: object) -> str:
         return self.rules.json(standalone(schema, self.root))
@@ -170,3 +196,7 @@ class ArgumentRules:
             if properties and not left:
                 return self._object(syntax, properties, required, depth)
         return self._literal(schema)
+
+
+def _characters(least: int, most: int | None) -> str:
+    return f"/(?s:.{{{least},{'' if most is None else most}}})/"

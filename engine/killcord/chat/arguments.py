@@ -6,7 +6,16 @@ from collections.abc import Callable, Mapping
 
 from killcord.chat.formats import Literals, Tags
 from killcord.chat.scanning import SPACE, Malformed, Patterns, Reading, Scanner, Sink
-from killcord.chat.schemas import ALL_TYPES, members, needs_quotes, type_of, types_of
+from killcord.chat.schemas import (
+    ALL_TYPES,
+    Schema,
+    alternatives,
+    choices,
+    members,
+    needs_quotes,
+    type_of,
+    types_of,
+)
 from killcord.chat.tools import Tool
 from killcord.checks import MAX_DEPTH, not_json
 
@@ -145,11 +154,11 @@ class ArgumentReader:
             yield from self._scanner.skip(syntax.open.rpartition(">")[2])
             schema = properties.get(key, True)
             quoted = tool.strict and needs_quotes(schema, tool.parameters)
-            yield from self._tagged_value(types_of(schema, tool.parameters), quoted)
+            yield from self._tagged_value(schema, tool.parameters, quoted)
         return "{}" if lead == "{" else "}"
 
-    def _tagged_value(self, types: frozenset[str], quoted: bool) -> Reading[None]:
-        scanner = self._scanner
+    def _tagged_value(self, schema: object, root: Schema, quoted: bool) -> Reading[None]:
+        scanner, types = self._scanner, types_of(schema, root)
         if quoted or ("string" not in types and (yield from scanner.peek()) in ("{", "[")):
             yield from self._value(MAX_DEPTH - 1)
             if not (yield from scanner.first(self._compiled.value_end)):
@@ -160,7 +169,13 @@ class ArgumentReader:
             parts: list[str] = []
             if not (yield from scanner.until(self._compiled.text_end, parts.append)):
                 raise Malformed
-            self._emit(_typed("".join(parts), types if "string" in types else ALL_TYPES))
+            text = "".join(parts)
+            if "string" not in types:
+                self._emit(_typed(text, ALL_TYPES))
+            elif any(text in choices(branch) for branch in alternatives(schema, root)):
+                self._emit(_to_json(text))
+            else:
+                self._emit(_typed(text, types))
 
     def _may_be_null(self) -> Reading[bool]:
         return (yield from self._scanner.peek(4)) in ("null", "None")

@@ -7,7 +7,16 @@ from killcord.backend.protocol import Tokenizer
 from killcord.chat.parsing import Parser
 from killcord.chat.prepared import Prepared
 from killcord.chat.stops import CycleWatch, StopStrings
-from killcord.events import Event, FinishCause, Finished, Logprob, Text, Usage
+from killcord.events import (
+    Event,
+    FinishCause,
+    Finished,
+    Logprob,
+    Text,
+    ToolCallFinished,
+    ToolCallStarted,
+    Usage,
+)
 from killcord.requests import Request
 from killcord.sampling.sampler import Sample
 from killcord.scheduling.sequence import Sequence
@@ -43,6 +52,7 @@ class Assembler:
         self._unplaced: deque[tuple[int, int, Logprob]] = deque()
         self._answered = 0
         self._reasoning_tokens = 0
+        self._in_call = False
 
     def feed(self, sample: Sample, last: FinishCause | None) -> None:
         """`last` is set when the worker will sample no more. The text itself may end the choice sooner."""
@@ -94,6 +104,8 @@ class Assembler:
             else:
                 self._send(self._stops.flush())
                 self.events.append(event)
+                if isinstance(event, ToolCallStarted | ToolCallFinished):
+                    self._in_call = isinstance(event, ToolCallStarted)
         return "tool_calls" if parser.overran or (last == "end_of_turn" and parser.finished_calls) else last
 
     def _answer(self, text: str, end: int) -> None:
@@ -117,7 +129,8 @@ class Assembler:
         sequence = self._sequence
         assert sequence.report
         usage = Usage(sequence.prompt_length, len(self.tokens), sequence.cached, self._reasoning_tokens)
-        self.finished = Finished(
-            self._choice, cause, tuple(self.tokens), usage, sequence.report, self._stops.matched
-        )
+        stop = self._stops.matched
+        if self._in_call and cause in ("end_of_turn", "tool_calls", "stop_string"):
+            cause, stop = "malformed_call", None
+        self.finished = Finished(self._choice, cause, tuple(self.tokens), usage, sequence.report, stop)
         self.events.append(self.finished)

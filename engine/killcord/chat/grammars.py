@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from functools import lru_cache
 
 from killcord.chat.argument_rules import ArgumentRules
+from killcord.chat.bounds import check_patterns, check_schema
 from killcord.chat.formats import Format
 from killcord.chat.lark import ANY_TEXT, Rules, Unenforceable, either, literal, regex
 from killcord.chat.outputs import JsonObject, JsonSchema, Output, Regex
@@ -86,6 +87,7 @@ class Grammars:
         prefix = "tool_" + hashlib.sha256(f"{strict}{schema_text}".encode()).hexdigest()[:16]
 
         def attempt(schema: Mapping[str, object]) -> tuple[str, str]:
+            check_schema(schema)
             rules = Rules(prefix, lenient=not strict)
             name = rules.rule(ArgumentRules(rules, self._format.arguments, schema).arguments())
             rules.check(name or '""')
@@ -165,13 +167,18 @@ def _loosely(head: str, name: str) -> str:
 def _output(rules: Rules, output: Output) -> str:
     if isinstance(output, JsonObject):
         return rules.json({"type": "object"})
-    if isinstance(output, JsonSchema):
-        place, rule = "output.schema", rules.json(output.schema)
-    elif isinstance(output, Regex):
-        place, rule = "output.pattern", rules.terminal(regex(output.pattern))
-    else:
-        place, rule = "output.choices", rules.terminal(either(list(map(literal, output.choices))) or '""')
     try:
+        if isinstance(output, JsonSchema):
+            place = "output.schema"
+            check_schema(output.schema)
+            rule = rules.json(output.schema)
+        elif isinstance(output, Regex):
+            place = "output.pattern"
+            check_patterns([output.pattern])
+            rule = rules.terminal(regex(output.pattern))
+        else:
+            place = "output.choices"
+            rule = rules.terminal(either(list(map(literal, output.choices))) or '""')
         rules.check(rule)
     except Unenforceable as error:
         raise InvalidRequest(f"{place} cannot be enforced: {error}", place) from None

@@ -15,6 +15,13 @@ class Unenforceable(Exception):
     """A grammar cannot be made of this."""
 
 
+def complaint(message: str) -> str:
+    """llguidance's error, for a user. It panics when a grammar has more symbols than it can number."""
+    if message.startswith("panic"):
+        return "it is too large"
+    return " ".join(_ABOUT_THE_GRAMMAR.sub("", message).split())[:300]
+
+
 def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f") if text else ""
 
@@ -57,7 +64,7 @@ class Rules:
     def check(self, start: str) -> None:
         failed, messages = LLMatcher.validate_grammar_with_warnings(f"start: {start}\n{self}")
         if failed or (messages and not self.lenient):
-            raise Unenforceable(" ".join(_ABOUT_THE_GRAMMAR.sub("", messages[0]).split())[:300])
+            raise Unenforceable(complaint(messages[0]))
 
     def _named(self, prefix: str, attributes: str, body: str) -> str:
         key = prefix + attributes, body

@@ -3,7 +3,7 @@
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any, Literal, get_args
 
 from killcord.chat.tools import ToolCall, read_calls
@@ -95,3 +95,19 @@ def _text_of(part: object, place: str) -> str:
     if complaint := not_text(part.get(kind)):
         raise refusal(f"{place}.{kind}", complaint)
     return str(part[kind])
+
+
+def in_order_of_calls(conversation: Sequence[Message]) -> tuple[Message, ...]:
+    """Most templates write no ids, so only its place tells which call a result answers."""
+    ordered: list[Message] = []
+    for are_results, neighbours in groupby(conversation, lambda message: message.role == "tool"):
+        run = list(neighbours)
+        calls = ordered[-1].tool_calls if are_results and ordered else ()
+        ranks: dict[str | None, int] = {call.id: rank for rank, call in enumerate(calls)}
+        if len(ranks) == len(calls):  # ids that repeat tell nothing
+            known = iter(
+                sorted((m for m in run if m.tool_call_id in ranks), key=lambda m: ranks[m.tool_call_id])
+            )
+            run = [next(known) if message.tool_call_id in ranks else message for message in run]
+        ordered += run
+    return tuple(ordered)

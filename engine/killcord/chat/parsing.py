@@ -128,7 +128,10 @@ class Parser:
         if self._expected.tools and (found := (yield from self._scanner.first(self._syntax.first_call))):
             return found
         yield from self._scanner.first(self._syntax.answer)
-        return (yield from self._scanner.until(Patterns(()), self._say))
+        return (yield from self._rest_as_text())
+
+    def _rest_as_text(self) -> Reading[Found | None]:
+        return self._scanner.until(Patterns(()), self._say)
 
     def _calls(self, head: Found | None) -> Reading[None]:
         scanner = self._scanner
@@ -143,6 +146,9 @@ class Parser:
                 # Mending it could run a tool on half of its arguments. The caller gets to see what it was.
                 if not (scanner.ended and self._cut):
                     self._say("".join(record))
+                    # No call may follow: a client takes all but the last one of a stream for whole.
+                    scanner.record = None
+                    yield from self._rest_as_text()
                 else:
                     scanner.take(len(scanner.held))
                 return

@@ -41,7 +41,7 @@ def resolved(schema: object, root: Schema) -> Schema:
     for _ in range(_MAX_VISITS):
         if not isinstance(schema, Mapping):
             return {} if schema is True else {"enum": []}
-        if keywords(schema) == {"$ref"} and (target := _target(schema["$ref"], root)) is not None:
+        if keywords(schema) == {"$ref"} and (target := target_of(schema["$ref"], root)) is not None:
             schema = target
         elif keywords(schema) == {"allOf"} and len(listed(schema, "allOf")) == 1:
             schema = listed(schema, "allOf")[0]
@@ -68,13 +68,14 @@ def types_of(schema: object, root: Schema) -> frozenset[str]:
         if not waiting:
             return frozenset(types)
         node = resolved(waiting.pop(), root)
-        if "type" in node:
-            types |= {"number" if kind == "integer" else str(kind) for kind in listed(node, "type")}
-        elif "const" in node or "enum" in node:
-            types |= set(map(type_of, [node["const"]] if "const" in node else listed(node, "enum")))
+        named = {"number" if kind == "integer" else str(kind) for kind in listed(node, "type")}
+        if "const" in node or "enum" in node:
+            types |= set(map(type_of, _values(node))) & (named or ALL_TYPES)
+        elif "type" in node:
+            types |= named
         else:
             branches = listed(node, "anyOf") or listed(node, "oneOf") or listed(node, "allOf")[:1]
-            target = _target(node.get("$ref"), root)
+            target = target_of(node.get("$ref"), root)
             if not branches and target is None:
                 break
             waiting += branches or [target]
@@ -94,8 +95,7 @@ def is_bare_text(schema: Schema) -> bool:
 
 
 def choices(schema: Schema) -> list[str]:
-    values = [schema["const"]] if "const" in schema else listed(schema, "enum")
-    return [value for value in values if isinstance(value, str)]
+    return [value for value in _values(schema) if isinstance(value, str)]
 
 
 def needs_quotes(schema: object, root: Schema) -> bool:
@@ -153,12 +153,16 @@ def outline(schema: Schema) -> Schema:
     return {"properties": loose, "required": sorted(required)} if loose else {}
 
 
+def _values(schema: Schema) -> list[Any]:
+    return [schema["const"]] if "const" in schema else listed(schema, "enum")
+
+
 def _properties(schema: Schema) -> Schema:
     properties = schema.get("properties")
     return properties if isinstance(properties, Mapping) else {}
 
 
-def _target(reference: object, root: Schema) -> object:
+def target_of(reference: object, root: Schema) -> object:
     if not isinstance(reference, str) or reference.split("/")[0] != "#":
         return None
     node: object = root

@@ -9,6 +9,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from killcord.backend.protocol import Tokenizer
 from killcord.chat.encoding import STRETCH
+from killcord.chat.lark import complaint
 from killcord.errors import InvalidRequest
 
 _KEPT = 32
@@ -33,6 +34,7 @@ class _Vocabulary:
         self.special_token_ids = sorted(silent | set(tokenizer.end_tokens))
         for token in self.special_token_ids:
             self.tokens[token] = b"<[%d]>" % token
+        self._bytes = {piece[0]: token for token, piece in enumerate(self.tokens) if len(piece) == 1}
         self.eos_token_id = min(tokenizer.end_tokens)
         self.bos_token_id = None
 
@@ -43,8 +45,15 @@ class _Vocabulary:
                 ids.append(self._markers[part])
                 continue
             for start in range(0, len(part), STRETCH):
-                ids += self._tokenizer.encode(part[start : start + STRETCH], "text")
+                ids += self._exactly(part[start : start + STRETCH])
         return ids
+
+    def _exactly(self, text: str) -> list[int]:
+        """A tokenizer may change the text, as SentencePiece makes a space of U+2581. Bytes do not."""
+        ids, data = self._tokenizer.encode(text, "text"), text.encode()
+        if b"".join(self.tokens[token] for token in ids) == data or not self._bytes.keys() >= set(data):
+            return ids
+        return [self._bytes[byte] for byte in data]
 
 
 class Grammars:
@@ -64,7 +73,7 @@ class Grammars:
         matcher = LLMatcher(self._vocabulary(), grammar, log_level=0, limits=limits)
         if matcher.is_error():
             raise InvalidRequest(
-                f"the output cannot be enforced: {matcher.get_error().splitlines()[0]}", "output"
+                f"the output cannot be enforced: {complaint(matcher.get_error().splitlines()[0])}", "output"
             )
         return matcher
 

@@ -55,7 +55,7 @@ class MessageEncoder(BlockEncoder):
         yield {"type": "message_stop"}
 
     def _whole(self, finished: Finished) -> JSON:
-        """A call that was cut short is left out, since half of its input is no JSON."""
+        """A call that is not whole is left out, since half of its input is no JSON."""
         kept = [
             block for block in self._closed if block.is_whole or type(block.opener) is not ToolCallStarted
         ]
