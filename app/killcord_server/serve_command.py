@@ -60,6 +60,8 @@ def serve(
     no_drafts: Annotated[bool, _flag("no-drafts", "Never compute guessed tokens ahead.")] = False,
     step_seconds: Annotated[float, _flag(
         "step-seconds", "The target for one batch.")] = Settings.step_seconds,
+    delivery_seconds: Annotated[float, _flag(
+        "delivery-seconds", "How long tokens in mid-stream may wait for more.")] = Settings.delivery_seconds,
     stall_seconds: Annotated[float, _flag(
         "stall-seconds", "A step this long turns health bad.")] = Settings.stall_seconds,
     idle_unload_seconds: Annotated[float | None, _flag(
@@ -108,6 +110,7 @@ def serve(
         "checkpoint_bytes": checkpoint_bytes,
         "drafts": not no_drafts,
         "step_seconds": step_seconds,
+        "delivery_seconds": delivery_seconds,
         "stall_seconds": stall_seconds,
     }
     keys = _keys(api_keys, api_key_file)

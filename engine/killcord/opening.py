@@ -122,5 +122,5 @@ def _start(backend: Backend, settings: Settings) -> Runtime:
         PrefixCache(memory),
         StepCost(model.guessed_token_seconds),
     )
-    worker = Worker(backend, scheduler, settings.stall_seconds)
+    worker = Worker(backend, scheduler, settings)
     return Runtime(info, worker, texts, backend.tokenizer, Records(settings.observer or Observer()))

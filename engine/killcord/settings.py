@@ -34,6 +34,7 @@ class Settings:
     checkpoint_bytes: int | None = None
     drafts: bool = True
     step_seconds: float = 0.1
+    delivery_seconds: float = 0.05
     stall_seconds: float = 30.0
     observer: Observer | None = None
     on_progress: Callable[[Progress], None] | None = None
@@ -52,6 +53,7 @@ class Settings:
             "checkpoint_step": not_integer(self.checkpoint_step, 1),
             "checkpoint_bytes": self.checkpoint_bytes is not None and not_integer(self.checkpoint_bytes, 0),
             "step_seconds": not_number(self.step_seconds, 0.001, 3600),
+            "delivery_seconds": not_number(self.delivery_seconds, 0, 1),
             "stall_seconds": not_number(self.stall_seconds, 0.001),
         }
         for name, complaint in complaints.items():

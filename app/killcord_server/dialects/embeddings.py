@@ -40,10 +40,14 @@ def check_dimensions(body: Body, info: EngineInfo) -> None:
 
 def reply(body: Body, model: str, result: Embeddings) -> object:
     packed = body.encoding_format == "base64"
-    vectors = [base64.b64encode(row.astype("<f4")).decode() if packed else row.tolist() for row in result.vectors]
+    vectors = [
+        base64.b64encode(row.astype("<f4")).decode() if packed else row.tolist() for row in result.vectors
+    ]
     return {
         "object": "list",
         "model": model,
-        "data": [{"object": "embedding", "index": i, "embedding": vector} for i, vector in enumerate(vectors)],
+        "data": [
+            {"object": "embedding", "index": i, "embedding": vector} for i, vector in enumerate(vectors)
+        ],
         "usage": {"prompt_tokens": result.prompt_tokens, "total_tokens": result.prompt_tokens},
     }

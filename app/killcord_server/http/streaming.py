@@ -9,9 +9,6 @@ from killcord import Group
 from killcord_server.dialects.base import Encoder
 from killcord_server.http.failures import reported
 
-# Between its first output and its end, a fast stream is written on a beat that all streams share. Each
-# write wakes this thread and the client, and on a small machine both take their time from the model.
-_BEAT_SECONDS = 0.05
 _HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
@@ -31,8 +28,6 @@ async def stream(group: Group, encoder: Encoder, keep_alive_seconds: float) -> R
         try:
             while part is not None:
                 yield part
-                with trio.move_on_at((trio.current_time() // _BEAT_SECONDS + 1) * _BEAT_SECONDS):
-                    await group.wait()
                 part = await next_part()
             yield encoder.end()
         except Exception as error:

@@ -164,14 +164,14 @@ class Generation:
             self._submitted.clear()
             self.fail(error)
 
-    def _on_update(self, job: Job, update: Update) -> None:
+    def _on_update(self, job: Job, update: Update, made_at: float) -> None:
         if (
             strand := self._submitted.pop(job, None) if update.released else self._submitted.get(job)
         ) is None:
             return
         try:
             if not job.token.is_set:
-                self._take(strand, update)
+                self._take(strand, update, made_at)
             if update.released:
                 self._records.released(strand)
                 self._submit()
@@ -180,11 +180,11 @@ class Generation:
             self.fail(GenerationFailed(f"the reply could not be assembled: {error!r}"))
         self._changed.unpark_all()
 
-    def _take(self, strand: Strand, update: Update) -> None:
+    def _take(self, strand: Strand, update: Update, made_at: float) -> None:
         if update.error:
             self.fail(update.error, strand.run)
             return
-        self._records.output(strand)
+        self._records.output(strand, made_at)
         strand.vector = update.vector
         if assembler := strand.assembler:
             for count, sample in enumerate(update.samples, 1):

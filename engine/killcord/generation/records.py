@@ -19,8 +19,7 @@ class Records:
         self.spans = deque[Span](maxlen=_REMEMBERED)
         self._observer = observer
 
-    def output(self, strand: Strand) -> None:
-        now = time.monotonic()
+    def output(self, strand: Strand, now: float) -> None:
         if strand.last_token_at is None:
             strand.first_token_at = now
             self._observer.first_token(now - strand.run.created_at)

@@ -1,7 +1,7 @@
 """One choice of an accepted request -> a job for the worker, and the assembler of its reply."""
 
 import secrets
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
 from killcord.backend.protocol import Tokenizer
 from killcord.chat.assembly import Assembler
@@ -14,7 +14,7 @@ from killcord.sampling.guide import Guide
 from killcord.sampling.sampler import Sampler
 from killcord.scheduling.sequence import Sequence
 from killcord.status import EngineInfo
-from killcord.worker.job import Job, Update
+from killcord.worker.job import Job, OnUpdate
 from killcord.worker.responders import Continuer, normalised
 
 
@@ -24,7 +24,7 @@ def make_strand(
     owner: str,
     info: EngineInfo,
     tokenizer: Tokenizer,
-    on_update: Callable[[Job, Update], None],
+    on_update: OnUpdate,
 ) -> Strand:
     request, ready = run.request, run.ready
     assert ready
@@ -40,7 +40,7 @@ def make_strand(
         limit, cause = info.ctx - run.prompt_tokens, "context_full"
     namespace: Hashable = ready.unique if request.namespace is None else (owner, request.namespace)
     guide = _guide(request, ready, tokenizer)
-    seeded = request.seed is not None
+    seeded = request.seed is not None and request.temperature > 0
     # Drafts change the shapes of batches by the clock, and with them the rounding that a seed is to repeat.
     drafts = guide is None and not seeded
     sequence = Sequence(
@@ -49,7 +49,8 @@ def make_strand(
     ends = tokenizer.end_tokens
     continuer = Continuer(Sampler(request, choice, ends), guide, ends, cause)
     assembler = Assembler(request, ready.prepared, secrets.token_hex(12), choice, tokenizer, sequence)
-    job = Job(run.id, choice, sequence, continuer, on_update, run.created_at, request.namespace is not None)
+    job = Job(run.id, choice, sequence, continuer, on_update, run.created_at)
+    job.worth_caching, job.may_stop_itself = request.namespace is not None, bool(request.stop_strings)
     return Strand(run, job, assembler)
 
 

@@ -42,10 +42,15 @@ class Job:
     choice: int
     sequence: Sequence
     respond: abc.Callable[[Logits, Sequence], Update]  # called on the worker thread
-    on_update: abc.Callable[["Job", Update], None]  # called on the trio thread; must not raise
+    on_update: "OnUpdate"
     created_at: float
     worth_caching: bool = True
+    may_stop_itself: bool = False  # by a stop string, which only the trio side can see
     token: CancelToken = field(default_factory=CancelToken)
     admitted_at: float | None = None
     slot: int | None = None  # a number for display; a paused job may come back to another
     steps_after_cancel: int = 0
+
+
+# Called on the trio thread, with the time at which the update was made. It must not raise.
+OnUpdate = abc.Callable[[Job, Update, float], None]

@@ -15,6 +15,7 @@ from killcord.errors import EngineUnavailable, GenerationFailed, KillcordError
 from killcord.scheduling.plan import Plan
 from killcord.scheduling.scheduler import Scheduler
 from killcord.scheduling.sequence import Sequence
+from killcord.settings import Settings
 from killcord.status import CacheStatus, LiveRequest, Phase
 from killcord.worker.job import Job, Update
 from killcord.worker.memory import carry_out
@@ -43,11 +44,11 @@ class _Step:
 class Worker:
     """Public methods are for the trio thread. The lock is never held while the backend computes."""
 
-    def __init__(self, backend: Backend, scheduler: Scheduler, stall_seconds: float) -> None:
+    def __init__(self, backend: Backend, scheduler: Scheduler, settings: Settings) -> None:
         self._backend = backend
         self._scheduler = scheduler
-        self._stall_seconds = stall_seconds
-        self._outbox = Outbox()
+        self._stall_seconds = settings.stall_seconds
+        self._outbox = Outbox(settings.delivery_seconds)
         self._lock = threading.Condition(threading.Lock())
         self._jobs: dict[Sequence, Job] = {}
         self._step: _Step | None = None
@@ -128,7 +129,7 @@ class Worker:
     def _run(self) -> None:
         try:
             while step := self._next_step():
-                self._outbox.send()
+                self._outbox.send_unless_next_step_fits(step.plan.expected_seconds)
                 self._compute(step)
         except Exception as error:
             logger.exception("The worker thread failed.")
