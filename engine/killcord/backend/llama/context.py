@@ -48,7 +48,9 @@ class LlamaBackend:
         if not shape[0]:
             llama_cpp.llama_synchronize(self._context)  # or a GPU step would seem to take no time
             return np.empty(shape, np.float32)
-        return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), shape)
+        # Several times quicker than `np.ctypeslib.as_array`, which shows in a small model's step.
+        first = ctypes.addressof(llama_cpp.llama_get_logits(self._context).contents)
+        return np.ndarray(shape, np.float32, (ctypes.c_float * (shape[0] * shape[1])).from_address(first))
 
     def fork(self, source: int, target: int, length: int, state: bytes | None) -> None:
         # With one KV stream for all sequences, copying only tags the cells.
