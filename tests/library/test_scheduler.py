@@ -107,6 +107,19 @@ def test_a_long_prompt_is_not_starved_by_a_flood_of_short_ones(slots, cells, sho
     assert steps < 20 * 3 + 3 * (MOST_PASSES + 1) * 3000 / TILE
 
 
+def test_a_long_prompt_gets_its_turn_though_short_ones_use_up_the_prompts_share():
+    def flood():
+        while len(simulation.scheduler.waiting) < 20:
+            simulation.submit(100)
+
+    simulation = Simulation()
+    simulation.submit(10, 50_000)
+    for _ in range(30):
+        flood()
+        simulation.step()
+    assert simulation.finish(simulation.submit(3000), flood) < 2000
+
+
 @pytest.mark.parametrize("stream_is_older", [True, False])
 def test_a_request_that_waits_for_cells_does_not_hold_up_small_ones(stream_is_older):
     simulation = Simulation(cells=4000)

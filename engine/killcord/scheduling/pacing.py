@@ -1,7 +1,7 @@
 """How long a step may be, and how its time is shared between streams and prompts.
 
 - A step lasts about `step_seconds`. A prompt that is alone takes longer ones, which a newcomer interrupts.
-- While there are streams, prompts get at most half of the time, after a burst for short ones.
+- While there are streams, prompts get at most half of the time, after a burst for short or overdue ones.
 - A long prompt gets only a quarter in its first second, when a client that gives up is likeliest to.
 """
 
@@ -38,8 +38,8 @@ class Pacer:
         self._prompt_lead = 0.0  # seconds that prompts have had beyond their share
         self._calm_until = 0.0
 
-    def may_prefill(self, left: int, load: Load) -> bool:
-        return not load.streams or self._prompt_lead <= (_BURST_SECONDS if left < SHORT_PROMPT else 0)
+    def may_prefill(self, load: Load, pressing: bool) -> bool:
+        return not load.streams or self._prompt_lead <= (_BURST_SECONDS if pressing else 0)
 
     @property
     def may_run_long(self) -> bool:

@@ -167,7 +167,7 @@ class Scheduler:
             least = sequence.length if self._limits.whole_prompts else 1
             if sizes and self._pacer.chunk_size(0, least, load) < least:
                 break
-            if not self._pacer.may_prefill(_left(sequence), load):
+            if not self._pacer.may_prefill(load, sequence is overdue or _left(sequence) < SHORT_PROMPT):
                 continue
             computes, end = sequence, sequence.length
             if sequence not in self.running:

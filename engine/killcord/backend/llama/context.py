@@ -50,7 +50,8 @@ class LlamaBackend:
             return np.empty(shape, np.float32)
         # Several times quicker than `np.ctypeslib.as_array`, which shows in a small model's step.
         first = ctypes.addressof(llama_cpp.llama_get_logits(self._context).contents)
-        return np.ndarray(shape, np.float32, (ctypes.c_float * (shape[0] * shape[1])).from_address(first))
+        values = (ctypes.c_float * (shape[0] * shape[1])).from_address(first)
+        return np.ndarray(shape, np.float32, memoryview(values))
 
     def fork(self, source: int, target: int, length: int, state: bytes | None) -> None:
         # With one KV stream for all sequences, copying only tags the cells.
