@@ -1,12 +1,17 @@
 """Settings of the whole process, which a server may change and a library may not."""
 
 import ctypes
+import gc
 import platform
 
 import psutil
+import trio
+
+from killcord_server.http.service import Service
 
 _OWN_DESCRIPTORS = 256
 _M_ARENA_MAX = -8
+QUIET_SECONDS = 2.0
 
 
 def prepare(connections: int) -> None:
@@ -14,6 +19,22 @@ def prepare(connections: int) -> None:
         soft, hard = psutil.Process().rlimit(psutil.RLIMIT_NOFILE)
         wanted = min(hard, 2 * connections + _OWN_DESCRIPTORS)
         psutil.Process().rlimit(psutil.RLIMIT_NOFILE, (max(soft, wanted), hard))
-    if platform.libc_ver()[0] == "glibc":
+    if _has_glibc():
         # Otherwise each new thread may get a heap of its own, which an unload cannot give back in full.
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+
+
+async def tidy_when_quiet(service: Service) -> None:
+    """After a burst, give back what its connections left as garbage and as holes in the heap."""
+    while True:
+        await service.request_ended.wait()
+        service.request_ended = trio.Event()
+        await trio.sleep(QUIET_SECONDS)
+        if not (service.tickets or service.request_ended.is_set()):
+            gc.collect()
+            if _has_glibc():
+                ctypes.CDLL(None).malloc_trim(0)
+
+
+def _has_glibc() -> bool:
+    return platform.libc_ver()[0] == "glibc"

@@ -84,7 +84,10 @@ async def _listen(plan: Plan) -> list[trio.SocketListener]:
 async def _until_signalled(service: Service, announce: partial[None]) -> None:
     with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
         announce()
-        received = await anext(signals)
+        async with trio.open_nursery() as meanwhile:
+            meanwhile.start_soon(process.tidy_when_quiet, service)
+            received = await anext(signals)
+            meanwhile.cancel_scope.cancel()
     # A second signal finds the system's own handler in place, and ends the process at once.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if received == signal.SIGTERM:

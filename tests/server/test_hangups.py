@@ -1,5 +1,6 @@
 """Clients that leave (H1-H6, H11), over real sockets."""
 
+import itertools
 import logging
 import random
 import sys
@@ -176,10 +177,10 @@ async def test_a_slow_but_steady_reader_is_not_dropped():
 async def test_h11_the_books_balance_after_a_thousand_mixed_requests(caplog):
     caplog.set_level(logging.INFO, "killcord.request")
     chance = random.Random(11)
-    statuses = []
+    statuses, steps = [], itertools.count(1)
 
     def fail_now_and_then(step):
-        if len(backend.steps) % 200 == 0:
+        if next(steps) % 200 == 0:
             raise RuntimeError("a scripted fault")
 
     async def one_client():

@@ -6,6 +6,7 @@ import httpx
 import trio
 
 from killcord_server.load.storm import StormPlan, run_storm
+from killcord_server.process import QUIET_SECONDS
 
 # Small prompts and little patience, so that hundreds of clients a second can come and go.
 QUICK = {
@@ -23,6 +24,7 @@ QUICK = {
 
 def at_rest(url, threads=None):
     """The server's status once trio's idle helper threads, which stay for 10 seconds, have gone."""
+    time.sleep(2 * QUIET_SECONDS + 0.5)
     deadline = time.monotonic() + 15
     while True:
         status = httpx.get(url + "/status").json()
@@ -43,7 +45,8 @@ def soak(url, warm_up, hangups, threads=None, **plan):
     assert after["most_steps_after_cancel"] <= 1
     for name in ("tasks", "threads", "descriptors"):
         assert after["process"][name] <= before["process"][name], name
-    assert after["process"]["resident_bytes"] <= 1.05 * before["process"]["resident_bytes"]
+    growth = after["process"]["resident_bytes"] / before["process"]["resident_bytes"]
+    assert growth <= 1.05, growth
     totals = after["totals"]
     assert totals["started"] == totals["finished"] + totals["cancelled"] + totals["failed"]
     return report, before, after

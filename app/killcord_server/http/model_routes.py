@@ -85,7 +85,7 @@ class ModelRoutes:
         """Makes the request one that can be cancelled by id, can time out, and is waited for in a drain."""
         life, service = lifetime(), self._service
         service.tickets.add(life.ticket)
-        life.resources.callback(service.tickets.remove, life.ticket)
+        life.resources.callback(service.close, life.ticket)
         with life.ticket.stoppable(life.nursery):
             try:
                 yield

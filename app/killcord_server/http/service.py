@@ -30,6 +30,7 @@ class Service:
     limits: Limits
     draining: bool = False
     tickets: set[Ticket] = field(default_factory=set)  # of the requests that compute, while they last
+    request_ended: trio.Event = field(default_factory=trio.Event)
 
     def __post_init__(self) -> None:
         self._uploads = Uploads(self.limits)
@@ -57,6 +58,10 @@ class Service:
         if self.draining:
             raise EngineUnavailable("the server is stopping")
         return await lifetime().resources.enter_async_context(model.use())
+
+    def close(self, ticket: Ticket) -> None:
+        self.tickets.remove(ticket)
+        self.request_ended.set()
 
     def note(self, outcome: str, cause: str, more: str = "") -> None:
         """For a request that the engine never accepted, and so will not log itself."""

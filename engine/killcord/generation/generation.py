@@ -88,6 +88,10 @@ class Generation:
                     await self._changed.park()
         finally:
             self._runtime.leave(self)
+            # These refer back to us, and would keep their buffers until the garbage collector came.
+            self._unread.clear()
+            for run in self.runs:
+                run.strands.clear()
 
     def cancel(self, cause: str) -> None:
         if not self._over.is_set():

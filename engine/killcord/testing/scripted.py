@@ -63,7 +63,7 @@ class ScriptedBackend:
         self.token_seconds = token_seconds
         self.before_step = before_step
         self.tokenizer = ScriptedTokenizer(adds_bos)
-        self.steps = deque[Step](maxlen=10_000)
+        self.steps = deque[Step](maxlen=1000)
         self.prompts = deque[list[int]](maxlen=100)
         self.computed_tokens = 0
         self.closed = False
