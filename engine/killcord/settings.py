@@ -34,7 +34,7 @@ class Settings:
     checkpoint_bytes: int | None = None
     drafts: bool = True
     step_seconds: float = 0.1
-    delivery_seconds: float = 0.05
+    delivery_seconds: float = 0.1
     stall_seconds: float = 30.0
     observer: Observer | None = None
     on_progress: Callable[[Progress], None] | None = None

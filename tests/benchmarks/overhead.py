@@ -61,6 +61,8 @@ async def served_rate(http, streams):
 
     async def read():
         body = completion(PROMPT_TOKENS, TOKENS[streams]) | {"stream_options": {"include_usage": True}}
+        if streams == 1:  # A seed turns drafts off, with which a lone stream can outrun the bare loop.
+            body["seed"] = 1
         async with http.stream("POST", "/v1/completions", json=body) as response:
             assert f'"completion_tokens":{TOKENS[streams]},'.encode() in await response.aread()
 
@@ -116,7 +118,7 @@ async def measure(model, url, server, elsewhere):
                 f"after 16 hang-ups, {phase}: {statistics.median(extra):+.0f} ms, worst {max(extra):+.0f} ms"
             )
 
-    await trio.sleep(1)
+    await trio.sleep(5)
     before = sum(server.cpu_times()[:2])
     await trio.sleep(10)
     print(f"CPU time in 10 idle seconds: {1000 * (sum(server.cpu_times()[:2]) - before):.0f} ms")

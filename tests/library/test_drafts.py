@@ -104,6 +104,12 @@ def test_the_length_follows_measured_cost_and_acceptance(right, slowdown, sizes)
     assert Counter(chosen[30:]).most_common(1)[0][0] in sizes
 
 
+def test_one_streams_draft_does_not_slow_a_crowd():
+    sequence = Sequence(Prompt.raw(np.arange(200, dtype=np.int32) % 100), 100, drafts=True)
+    sequence.computed = sequence.length - 1
+    assert not Drafter().choose({sequence: sequence.guess()}, streams=16, most=64, slowest=30)
+
+
 async def test_a_real_model_gives_the_same_logprobs_after_right_and_wrong_guesses(tiny_model):
     # Two letters, one of them likelier, keep a random model repeating itself most of the time.
     options = {"logit_bias": {ord("a"): 100, ord("b"): 99}, "logprobs": 0, "min_p": 0, "top_p": 1}

@@ -4,7 +4,7 @@ Each is checked against what the sampler then draws, so the output's distributio
 larger batch costs is far from linear, and depends on the weights' type, so it is measured as it goes.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 
 from killcord.scheduling.lookup import Guess
@@ -36,7 +36,7 @@ class Drafter:
         best_gain, best_count = _LEAST_GAIN, 0
         for count in {min(size, most, streams + len(candidates)) - streams for size in _BATCHES}:
             if count > 0 and (slowdown := self._slowdown(streams, count)) <= slowest:
-                gain = (1 + sum(chance for chance, _ in candidates[:count]) / streams) / slowdown
+                gain = _speed_up(candidates[:count], streams) / slowdown
                 best_gain, best_count = max((best_gain, best_count), (gain, count))
         return Counter(sequence for _, sequence in candidates[:best_count])
 
@@ -52,6 +52,14 @@ class Drafter:
     def _slowdown(self, streams: int, drafted: int) -> float:
         """A size that has not been timed is taken to be free, so that it is tried."""
         return max(1, self._slowdowns.get(_key(streams, drafted), 1))
+
+
+def _speed_up(drafted: list[tuple[float, Sequence]], streams: int) -> float:
+    """Of the mean time for a token, so that one stream's long draft cannot pay for slowing all the others."""
+    expected = defaultdict[Sequence, float](lambda: 1)
+    for chance, sequence in drafted:
+        expected[sequence] += chance
+    return streams / (streams - len(expected) + sum(1 / tokens for tokens in expected.values()))
 
 
 def _key(streams: int, drafted: int) -> tuple[int, int]:

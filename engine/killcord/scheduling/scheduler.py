@@ -25,6 +25,7 @@ from killcord.scheduling.sequence import Sequence
 MOST_PASSES = 3
 _HEADROOM = 32  # cells for each running sequence, so that admitting one does not at once pause another
 _MOST_REFUSALS = 16  # in one step, so that a long queue before a full pool does not slow the streams
+_MOST_DRAFTING = 8  # more streams fill a batch by themselves, and even looking for guesses shows
 _DRAFT_SLOWDOWN = 4  # what drafts may always do to a step's time, since a slow model gains the most by them
 
 _arrival = attrgetter("arrival")
@@ -128,7 +129,7 @@ class Scheduler:
                 self.cache.counts.update(drafted_tokens=work.drafted, accepted_tokens=work.drafted - wrong)
 
     def _guesses(self, streams: list[Sequence]) -> dict[Sequence, Guess]:
-        if len(streams) >= self._limits.draft_batch:
+        if len(streams) > _MOST_DRAFTING or not self._limits.draft_batch:
             return {}
         return {sequence: guess for sequence in streams if (guess := sequence.guess())}
 

@@ -129,7 +129,7 @@ class Worker:
     def _run(self) -> None:
         try:
             while step := self._next_step():
-                self._outbox.send_unless_next_step_fits(step.plan.expected_seconds)
+                self._outbox.send_unless_next_step_fits(step.plan.expected_seconds, len(step.jobs))
                 self._compute(step)
         except Exception as error:
             logger.exception("The worker thread failed.")

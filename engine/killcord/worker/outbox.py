@@ -7,6 +7,7 @@ import trio
 
 from killcord.worker.job import Job, Update
 
+_CROWD = 8  # The cost grows with the streams, so fewer than this wait only half as long.
 _Stamped = tuple[Job, Update, float]
 
 
@@ -25,10 +26,11 @@ class Outbox:
         is_first = job.sequence.generated == len(update.samples)
         self._urgent |= is_first or update.released or job.may_stop_itself
 
-    def send_unless_next_step_fits(self, expected_seconds: float) -> None:
+    def send_unless_next_step_fits(self, expected_seconds: float, jobs: int) -> None:
         """Tokens in mid-stream wait a little for company. Each hand-over wakes trio and then the
         clients, and on a small machine all of them take their time from the compute threads."""
-        if self._urgent or time.monotonic() + expected_seconds > self._sent_at + self._delivery_seconds:
+        patience = self._delivery_seconds / (1 if jobs >= _CROWD else 2)
+        if self._urgent or time.monotonic() + expected_seconds > self._sent_at + patience:
             self.send()
 
     def send(self) -> None:
