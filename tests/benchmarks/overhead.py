@@ -23,7 +23,7 @@ from killcord.backend.llama.loader import LlamaLoader
 from killcord.backend.protocol import Chunk
 from killcord_server.serve_command import DEFAULT_MODEL
 
-ROUNDS = 7
+ROUNDS = 13
 TOKENS = {1: 200, 16: 128}
 PROMPT_TOKENS = 12
 
