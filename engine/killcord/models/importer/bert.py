@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-import msgspec
 from gguf import GGUFWriter
 
 from killcord.models.importer.checkpoint import Checkpoint
-from killcord.models.importer.layout import Count, Epsilon, Expected, LayerCount, match_tensors
+from killcord.models.importer.layout import Count, Dimensions, Epsilon, Expected, match_tensors
 from killcord.models.importer.sentence_modules import longest_input, read_input_settings, read_pooling
 from killcord.models.importer.tensors import StoredTensor, Tensor
 from killcord.models.importer.wordpiece import WordPiece
@@ -21,14 +20,9 @@ _UNUSED = ("embeddings.position_ids", "embeddings.token_type_ids", "pooler.dense
 _GELUS = ("gelu", "gelu_new", "gelu_pytorch_tanh")
 
 
-class _Config(msgspec.Struct):
+class _Config(Dimensions):
     """The defaults are those of transformers."""
 
-    vocab_size: Count
-    hidden_size: Count
-    intermediate_size: Count
-    num_hidden_layers: LayerCount
-    num_attention_heads: Count
     max_position_embeddings: Count = 512
     type_vocab_size: Count = 2
     layer_norm_eps: Epsilon = 1e-12
@@ -70,10 +64,7 @@ class Bert:
     def describe(self, writer: GGUFWriter) -> None:
         config = self._config
         writer.add_context_length(self._context_length)
-        writer.add_embedding_length(config.hidden_size)
-        writer.add_feed_forward_length(config.intermediate_size)
-        writer.add_block_count(config.num_hidden_layers)
-        writer.add_head_count(config.num_attention_heads)
+        config.describe_dimensions(writer)
         writer.add_layer_norm_eps(config.layer_norm_eps)
         writer.add_causal_attention(False)
         writer.add_pooling_type(self._pooling)

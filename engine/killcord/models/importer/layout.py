@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Self
 
 import msgspec
+from gguf import GGUFWriter
 
 from killcord.models.importer.checkpoint import Checkpoint
 from killcord.models.importer.tensors import StoredTensor
@@ -12,6 +13,22 @@ from killcord.models.importer.tensors import StoredTensor
 Count = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 LayerCount = Annotated[int, msgspec.Meta(gt=0, le=512)]  # llama.cpp asserts it.
 Epsilon = Annotated[float, msgspec.Meta(ge=0, lt=1)]
+
+
+class Dimensions(msgspec.Struct):
+    """What the config.json of every architecture states."""
+
+    vocab_size: Count
+    hidden_size: Count
+    intermediate_size: Count
+    num_hidden_layers: LayerCount
+    num_attention_heads: Count
+
+    def describe_dimensions(self, writer: GGUFWriter) -> None:
+        writer.add_embedding_length(self.hidden_size)
+        writer.add_feed_forward_length(self.intermediate_size)
+        writer.add_block_count(self.num_hidden_layers)
+        writer.add_head_count(self.num_attention_heads)
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 
-import msgspec
 import numpy as np
 from gguf import GGUFWriter
 
 from killcord.models.importer.checkpoint import Checkpoint
-from killcord.models.importer.layout import Count, Epsilon, Expected, LayerCount, match_tensors
+from killcord.models.importer.layout import Count, Dimensions, Epsilon, Expected, match_tensors
 from killcord.models.importer.rope import Rope
 from killcord.models.importer.tensors import StoredTensor, Tensor
 from killcord.models.importer.vocabulary import Vocabulary
@@ -17,14 +16,9 @@ _EMBEDDING = "model.embed_tokens.weight"
 _OUTPUT = "lm_head.weight"
 
 
-class _Config(msgspec.Struct):
+class _Config(Dimensions):
     """The defaults are those of transformers."""
 
-    vocab_size: Count
-    hidden_size: Count
-    intermediate_size: Count
-    num_hidden_layers: LayerCount
-    num_attention_heads: Count
     num_key_value_heads: Count | None = None
     head_dim: Count | None = None
     max_position_embeddings: Count = 2048
@@ -67,10 +61,7 @@ class Llama:
         config = self._config
         writer.add_vocab_size(config.vocab_size)
         writer.add_context_length(config.max_position_embeddings)
-        writer.add_embedding_length(config.hidden_size)
-        writer.add_feed_forward_length(config.intermediate_size)
-        writer.add_block_count(config.num_hidden_layers)
-        writer.add_head_count(config.num_attention_heads)
+        config.describe_dimensions(writer)
         writer.add_head_count_kv(self._kv_heads)
         writer.add_key_length(self._head_size)
         writer.add_value_length(self._head_size)
