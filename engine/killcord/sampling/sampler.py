@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from killcord.backend.protocol import Logits, Tokens
 from killcord.requests import Request
@@ -28,6 +29,7 @@ class Sampler:
         bias = {**request.logit_bias, **dict.fromkeys(end_tokens if request.ignore_eos else (), -math.inf)}
         self._biased = np.fromiter(bias.keys(), np.intp)
         self._biases = np.fromiter(bias.values(), np.float32)
+        self._largest_drop = np.float32(-math.log(request.min_p) if request.min_p else math.inf)
         self._penalties: Logits | None = None
         self._generated: set[int] = set()
 
@@ -73,28 +75,33 @@ class Sampler:
             _check_finite(logits[token])
             return token
 
+        # A step leaves the CPU's caches cold, so each kind of numpy call here costs about 10 µs.
         if request.top_k:
             tokens = largest(logits, request.top_k)
-            scores = logits[tokens].astype(np.float64)
-            scores -= _check_finite(scores[0])
-            weights = np.exp(scores)
-            total = weights.sum()
+            drops = _check_finite(logits[tokens[0]]) - logits[tokens]
+            kept = int(drops.searchsorted(self._largest_drop, "right"))
+            weights = _running_weights(drops, 1)
+            total = weights[-1]
         else:
-            shifted = logits - _check_finite(logits.max())
-            everything = np.exp(shifted)
+            drops = _check_finite(logits.max()) - logits
+            everything = np.exp(-drops)
             total = everything.sum(dtype=np.float64)
             # Tokens below the second bound weigh less than 1 - top_p together, so none is in the nucleus.
             lightest = max(request.min_p, (1 - request.top_p) * total / len(logits))
             tokens = np.flatnonzero(everything >= min(lightest, 1.0))
             if request.top_p < 1:
-                tokens = tokens[shifted[tokens].argsort()[::-1]]
-            scores, weights = shifted[tokens].astype(np.float64), everything[tokens]
+                tokens = tokens[drops[tokens].argsort()]
+            drops, kept, weights = drops[tokens], len(tokens), everything[tokens].cumsum(dtype=np.float64)
 
-        kept = int(np.count_nonzero(weights >= request.min_p))
         if request.top_p < 1:
-            kept = min(kept, int(weights.cumsum(dtype=np.float64).searchsorted(request.top_p * total)) + 1)
-        bounds = np.exp(scores[:kept] / request.temperature).cumsum()
+            kept = min(kept, int(weights.searchsorted(request.top_p * total)) + 1)
+        bounds = _running_weights(drops[:kept], request.temperature)
         return int(tokens[bounds.searchsorted(self._random.random() * bounds[-1], "right")])
+
+
+def _running_weights(drops: Logits, temperature: float) -> NDArray[np.float64]:
+    """`drops` are distances below the best logit."""
+    return np.add.accumulate(np.exp(drops / -temperature), dtype=np.float64)
 
 
 def _check_finite(best: float) -> float:

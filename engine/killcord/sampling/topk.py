@@ -9,23 +9,21 @@ _COLUMNS = 1024
 
 
 def largest(logits: Logits, k: int) -> NDArray[np.intp]:
-    """The indices of the `k` largest logits, largest first.
+    """The indices of the `k` largest logits, largest first. NaN counts as largest.
 
-    Fold the row into a table. The k largest entries lie in at most k columns, and those are the
-    columns with the largest maxima, so only they need a closer look. Column maxima are one SIMD pass.
+    Fold the row into a table, and take its column maxima in one SIMD pass. Ties aside, at least k
+    entries exceed the (k+1)th largest of those, and seldom many more, so only they need sorting.
     """
     size = len(logits)
-    if 4 * k > _COLUMNS or size < 4 * _COLUMNS:
-        candidates = np.arange(size)
+    if size <= max(k, _COLUMNS):
+        return logits.argsort()[::-1][:k]
+    if 4 * k > _COLUMNS:
+        maxima = logits.copy()
     else:
-        folded = size - size % _COLUMNS
-        maxima = logits[:folded].reshape(-1, _COLUMNS).max(axis=0)
-        columns = maxima.argpartition(-k)[-k:]
-        candidates = (np.arange(0, folded, _COLUMNS)[:, None] + columns).ravel()
-        if folded < size:
-            candidates = np.concatenate([candidates, np.arange(folded, size)])
-    values = logits[candidates]
-    if k < len(values):
-        best = values.argpartition(-k)[-k:]
-        candidates, values = candidates[best], values[best]
-    return candidates[values.argsort()[::-1]]
+        maxima = np.maximum.reduce(logits[: size - size % _COLUMNS].reshape(-1, _COLUMNS))
+    maxima.partition(-k - 1)
+    floor = maxima[-k - 1]
+    (found,) = (~(logits <= floor)).nonzero()
+    if len(found) < k:
+        found = np.append(found, np.flatnonzero(logits == floor)[: k - len(found)])
+    return found[logits[found].argsort()[::-1][:k]]
