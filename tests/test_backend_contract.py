@@ -7,7 +7,7 @@ import pytest
 
 from killcord import Settings
 from killcord.backend.llama.loader import LlamaLoader
-from killcord.backend.protocol import Chunk, StepInterrupted
+from killcord.backend.protocol import SHORTLIST, Chunk, StepInterrupted
 from killcord.testing import ScriptedBackend
 
 SLOTS, POOL = 4, 1024
@@ -26,7 +26,7 @@ def loaded(request, tiny_model):
         loader = LlamaLoader(tiny_model(request.param))
     else:
         loader = ScriptedBackend(memory=request.param, interruptible=True)
-    backend = loader.load(Settings(slots=SLOTS, kv_tokens=POOL), lambda progress: None)
+    backend = loader.load(Settings(slots=SLOTS, kv_tokens=POOL, device_sampling=True), lambda progress: None)
     yield backend
     backend.close()
 
@@ -138,3 +138,29 @@ def test_an_interrupt_from_another_thread_spares_the_other_sequences(backend):
         backend.step([chunk(2, [65] * 300)])
     backend.set_interrupt(False)
     assert distance(backend.step([chunk(1, story[-1:], start=len(story) - 1)])[0], expected) < 0.03
+
+
+def test_a_shortlist_holds_the_largest_logits_of_the_whole_row(backend):
+    def batch(step):
+        backend.clear()
+        # Of unequal lengths and out of order, so that a recurrent model splits and reorders the batch.
+        lengths = {3: 9, 0: 2, 4: 5, backend.info.sequence_ids - 1: 7}
+        return step([chunk(i, story[i % 5 :][:length], outputs=i != 4) for i, length in lengths.items()])
+
+    story = encode(backend, STORY)
+    assert backend.info.shortlists
+    for _ in range(2):  # there and back again
+        rows = batch(backend.step).copy()
+        logits, tokens = batch(backend.shortlist)
+        assert logits.shape == tokens.shape == (3, SHORTLIST)
+        assert logits.flags.writeable
+        assert all(len(set(row)) == SHORTLIST for row in tokens)
+        np.testing.assert_allclose(logits, np.take_along_axis(rows, tokens, 1), atol=1e-3)
+        np.testing.assert_allclose(np.sort(logits), np.sort(rows)[:, -SHORTLIST:], atol=1e-3)
+
+
+def test_a_shortlist_is_for_at_most_one_output_of_a_chunk(backend):
+    assert backend.shortlist([chunk(0, [65, 66], outputs=0)]).logits.shape == (0, SHORTLIST)
+    with pytest.raises(RuntimeError):
+        backend.shortlist([chunk(1, [65, 66], outputs=2)])
+    assert len(backend.shortlist([chunk(0, [67], start=2)]).logits) == 1

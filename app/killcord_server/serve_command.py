@@ -21,6 +21,7 @@ _STRONGER_MODEL = (
 )
 _FILE: dict[str, Any] = {"exists": True, "dir_okay": False}
 _DAY = 86400
+_Switch = Literal["auto", "on", "off"]
 
 
 def _flag(name: str, description: str, default: str | bool = True, **options: Any) -> Any:
@@ -46,10 +47,12 @@ def serve(
         "kv-tokens", "The pool that all requests share.", "32768 if memory allows")] = None,
     default_max_tokens: Annotated[int, _flag(
         "default-max-tokens", "The cap on a reply whose request names none.")] = Settings.default_max_tokens,
-    threads: Annotated[int | None, _flag("threads", "Compute threads.", "one a core")] = None,
+    threads: Annotated[int | None, _flag("threads", "Compute threads.", "one for each free core")] = None,
     gpu_layers: Annotated[int | None, _flag("gpu-layers", "Layers on the GPU.", "all")] = None,
     kv_type: Annotated[KVType, _flag("kv-type", "The type of the KV cache.")] = Settings.kv_type,
-    flash_attention: Annotated[Literal["auto", "on", "off"], _flag("flash-attention", "")] = "auto",
+    flash_attention: Annotated[_Switch, _flag("flash-attention", "")] = "auto",
+    device_sampling: Annotated[_Switch, _flag(
+        "device-sampling", "Pick a crowd's likeliest tokens on the GPU.")] = "auto",
     chat_template: Annotated[Path | None, _flag(
         "chat-template", "A Jinja file, in place of the model's own.", **_FILE)] = None,
     checkpoint_step: Annotated[int, _flag(
@@ -104,7 +107,8 @@ def serve(
         "threads": threads,
         "gpu_layers": gpu_layers,
         "kv_type": kv_type,
-        "flash_attention": {"auto": None, "on": True, "off": False}[flash_attention],
+        "flash_attention": _chosen(flash_attention),
+        "device_sampling": _chosen(device_sampling),
         "chat_template": chat_template and _read_text(chat_template),
         "checkpoint_step": checkpoint_step,
         "checkpoint_bytes": checkpoint_bytes,
@@ -127,6 +131,10 @@ def serve(
     )
     trio.run(startup.run, plan)
 # fmt: on
+
+
+def _chosen(switch: _Switch) -> bool | None:
+    return None if switch == "auto" else switch == "on"
 
 
 def _keys(given: list[str] | None, file: Path | None) -> list[str]:

@@ -33,6 +33,7 @@ class Settings:
     checkpoint_step: int = 256
     checkpoint_bytes: int | None = None
     drafts: bool = True
+    device_sampling: bool | None = None
     step_seconds: float = 0.1
     delivery_seconds: float = 0.1
     stall_seconds: float = 30.0

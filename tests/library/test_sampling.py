@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from killcord import CompletionRequest
+from killcord.backend.protocol import SHORTLIST
 from killcord.sampling.sampler import Sampler
 from killcord.sampling.topk import largest
 
@@ -31,6 +32,45 @@ def test_largest_is_exact_also_among_ties(size, k, levels, seed):
     found = largest(logits, k)
     assert len(set(found)) == len(found)
     assert logits[found].tolist() == np.sort(logits)[::-1][:k].tolist()
+
+
+@pytest.mark.parametrize("size", [100, 50_000])
+@pytest.mark.parametrize("options", [{}, {"top_k": 0}, {"top_k": 500}, {"temperature": 0}], ids=str)
+def test_one_nan_among_the_logits_is_an_error(size, options):
+    logits = np.random.default_rng(0).normal(size=size).astype(np.float32)
+    logits[size // 3] = np.nan
+    with pytest.raises(ArithmeticError, match="nan"):
+        sampler(**options).sample(logits, CONTEXT)
+
+
+@given(
+    st.fixed_dictionaries(
+        {},
+        optional={
+            "temperature": st.sampled_from([0, 1, 5]),
+            "top_k": st.sampled_from([0, 1, 5, SHORTLIST - 1, SHORTLIST, SHORTLIST + 1]),
+            "top_p": st.just(1),
+            "min_p": st.just(0),
+            "ignore_eos": st.just(True),
+            "logit_bias": st.dictionaries(st.integers(0, 300), st.sampled_from([-100, -0.5, 9]), max_size=3),
+        },
+    ),
+    st.sampled_from([{}, {}, {}, {"repeat_penalty": 0.1}, {"presence_penalty": -2}, {"logprobs": 1}]),
+)
+def test_a_shortlist_that_suffices_gives_the_same_draws_as_the_whole_row(options, extra):
+    whole, short = (sampler(seed=1, **options, **extra) for _ in range(2))
+    if short.shortlist_suffices:
+        chance = np.random.default_rng(0)
+        for _ in range(50):
+            logits = (chance.permutation(2000) / 2000).astype(np.float32)
+            logits[2] = 1.5  # the end token
+            tokens = chance.permutation(logits.argsort()[-SHORTLIST:]).astype(np.int32)
+            assert short.sample_shortlist(logits[tokens], tokens) == whole.sample(logits, CONTEXT)
+
+
+def test_a_shortlist_suffices_for_usual_requests():
+    usual = [{}, {"ignore_eos": True}, {"top_k": 64}, {"top_k": 0, "temperature": 0}]
+    assert all(sampler(**options).shortlist_suffices for options in usual)
 
 
 def native_distribution(logits, temperature, top_k, top_p, min_p):

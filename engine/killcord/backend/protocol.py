@@ -14,6 +14,8 @@ Tokens = NDArray[np.int32]
 Logits = NDArray[np.float32]
 After = Literal["nothing", "marker", "text"]
 
+SHORTLIST = 128  # above the top-k that any common model recommends
+
 
 @dataclass(frozen=True, slots=True)
 class Marker:
@@ -69,6 +71,7 @@ class BackendInfo:
     chat_template: str | None
     guessed_token_seconds: float  # what a prompt token costs, until steps have been timed
     embedding: Embedding | None = None
+    shortlists: bool = False  # `shortlist` may be used
 
 
 class Chunk(NamedTuple):
@@ -79,6 +82,16 @@ class Chunk(NamedTuple):
     tokens: Tokens
     outputs: int  # how many of the last tokens want logits
     prompt_length: int  # lets a scripted model tell its own words from the prompt
+
+
+class Rows(NamedTuple):
+    """A row of logits for each output. They are of the `tokens` at the same places, or else of all."""
+
+    logits: Logits
+    tokens: Tokens | None = None
+
+    def between(self, start: int, end: int) -> "Rows":
+        return Rows(self.logits[start:end], None if self.tokens is None else self.tokens[start:end])
 
 
 class StepInterrupted(Exception):
@@ -100,6 +113,10 @@ class Backend(Protocol):
         Returns a row for each of the chunks' outputs: the logits of the token after it. The caller may
         overwrite the rows, and they last until the next step.
         """
+
+    def shortlist(self, chunks: Sequence[Chunk]) -> Rows:
+        """As `step`, for at most one output a chunk, but with only the `SHORTLIST` largest logits of each,
+        in no order. Changing between the two is slow."""
 
     def fork(self, source: int, target: int, length: int, state: bytes | None) -> None:
         """Let the empty `target` share the first `length` cells of `source`.

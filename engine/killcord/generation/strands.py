@@ -43,11 +43,16 @@ def make_strand(
     seeded = request.seed is not None and request.temperature > 0
     # Drafts change the shapes of batches by the clock, and with them the rounding that a seed is to repeat.
     drafts = guide is None and not seeded
+    sampler = Sampler(request, choice, tokenizer.end_tokens)
     sequence = Sequence(
-        prompt, limit, namespace, repeatable=seeded or request.temperature == 0, drafts=drafts
+        prompt,
+        limit,
+        namespace,
+        repeatable=seeded or request.temperature == 0,
+        drafts=drafts,
+        shortlist_suffices=guide is None and sampler.shortlist_suffices,
     )
-    ends = tokenizer.end_tokens
-    continuer = Continuer(Sampler(request, choice, ends), guide, ends, cause)
+    continuer = Continuer(sampler, guide, tokenizer.end_tokens, cause)
     assembler = Assembler(request, ready.prepared, secrets.token_hex(12), choice, tokenizer, sequence)
     job = Job(run.id, choice, sequence, continuer, on_update, run.created_at)
     job.worth_caching, job.may_stop_itself = request.namespace is not None, bool(request.stop_strings)

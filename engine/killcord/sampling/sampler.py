@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from killcord.backend.protocol import Logits, Tokens
+from killcord.backend.protocol import SHORTLIST, Logits, Tokens
 from killcord.requests import Request
 from killcord.sampling.guide import Guide
 from killcord.sampling.topk import largest
@@ -29,6 +29,7 @@ class Sampler:
         bias = {**request.logit_bias, **dict.fromkeys(end_tokens if request.ignore_eos else (), -math.inf)}
         self._biased = np.fromiter(bias.keys(), np.intp)
         self._biases = np.fromiter(bias.values(), np.float32)
+        self._top_k = 1 if request.temperature < 1e-6 else request.top_k
         self._largest_drop = np.float32(-math.log(request.min_p) if request.min_p else math.inf)
         self._penalties: Logits | None = None
         self._generated: set[int] = set()
@@ -48,6 +49,22 @@ class Sampler:
             return Sample(token)
         best = largest(logprobs, wanted).tolist() if wanted else []
         return Sample(token, float(logprobs[token]), tuple((other, float(logprobs[other])) for other in best))
+
+    @property
+    def shortlist_suffices(self) -> bool:
+        """Whether the tokens outside a shortlist can neither be chosen nor matter to what is reported."""
+        request = self._request
+        penalised = request.repeat_penalty != 1 or request.presence_penalty or request.frequency_penalty
+        if penalised or request.logprobs is not None or (self._biases > 0).any():
+            return False
+        return 0 < self._top_k <= SHORTLIST - len(self._biased)
+
+    def sample_shortlist(self, logits: Logits, tokens: Tokens) -> Sample:
+        """As `sample`, from the logits of these tokens alone."""
+        if len(self._biased):
+            places, biases = (tokens[:, None] == self._biased).nonzero()
+            logits[places] += self._biases[biases]
+        return Sample(int(tokens[self._choose(logits)]))
 
     def _adjust(self, logits: Logits, context: Tokens) -> None:
         if len(self._biased):
@@ -70,14 +87,14 @@ class Sampler:
 
     def _choose(self, logits: Logits) -> int:
         request = self._request
-        if request.temperature < 1e-6 or request.top_k == 1:
+        if self._top_k == 1:
             token = int(logits.argmax())
             _check_finite(logits[token])
             return token
 
         # A step leaves the CPU's caches cold, so each kind of numpy call here costs about 10 µs.
-        if request.top_k:
-            tokens = largest(logits, request.top_k)
+        if self._top_k:
+            tokens = largest(logits, self._top_k)
             drops = _check_finite(logits[tokens[0]]) - logits[tokens]
             kept = int(drops.searchsorted(self._largest_drop, "right"))
             weights = _running_weights(drops, 1)

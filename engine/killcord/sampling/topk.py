@@ -23,7 +23,7 @@ def largest(logits: Logits, k: int) -> NDArray[np.intp]:
         maxima = np.maximum.reduce(logits[: size - size % _COLUMNS].reshape(-1, _COLUMNS))
     maxima.partition(-k - 1)
     floor = maxima[-k - 1]
-    (found,) = (~(logits <= floor)).nonzero()
+    found: NDArray[np.intp] = (~(logits <= floor)).nonzero()[0]
     if len(found) < k:
         found = np.append(found, np.flatnonzero(logits == floor)[: k - len(found)])
     return found[logits[found].argsort()[::-1][:k]]

@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from killcord.scheduling.lookup import Guess
 from killcord.scheduling.sequence import Sequence
 
+MOST_DRAFTING = 8  # more streams fill a batch by themselves, and even looking for guesses shows
+
 _BATCHES = (2, 4, 8, 16, 32, 64)
 _LONGEST = 31
 _HOPELESS = 0.05

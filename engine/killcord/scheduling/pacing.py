@@ -27,6 +27,7 @@ class Limits:
     whole_prompts: bool = False  # an embedding cannot be computed in chunks
     interruptible: bool = False
     draft_batch: int = 0  # the most tokens in a batch with drafts
+    shortlists: bool = False
 
 
 class Pacer:

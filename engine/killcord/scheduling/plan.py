@@ -29,3 +29,4 @@ class Plan:
     expected_seconds: float
     guesses: dict[Sequence, Guess]
     is_long: bool  # one prompt has the batch to itself, for longer than the target
+    shortlists: bool

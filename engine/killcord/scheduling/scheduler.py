@@ -16,16 +16,16 @@ from killcord.backend.protocol import Chunk
 from killcord.cache.matching import Offer
 from killcord.cache.prefixes import PrefixCache
 from killcord.scheduling.cost import Load, StepCost
-from killcord.scheduling.drafts import Drafter
+from killcord.scheduling.drafts import MOST_DRAFTING, Drafter
 from killcord.scheduling.lookup import Guess
 from killcord.scheduling.pacing import SHORT_PROMPT, Limits, Pacer
 from killcord.scheduling.plan import Plan, Work
 from killcord.scheduling.sequence import Sequence
+from killcord.scheduling.shortlisting import Shortlisting
 
 MOST_PASSES = 3
 _HEADROOM = 32  # cells for each running sequence, so that admitting one does not at once pause another
 _MOST_REFUSALS = 16  # in one step, so that a long queue before a full pool does not slow the streams
-_MOST_DRAFTING = 8  # more streams fill a batch by themselves, and even looking for guesses shows
 _DRAFT_SLOWDOWN = 4  # what drafts may always do to a step's time, since a slow model gains the most by them
 
 _arrival = attrgetter("arrival")
@@ -39,6 +39,7 @@ class Scheduler:
         self._limits = limits
         self._pacer = Pacer(limits, cost)
         self._drafter = Drafter()
+        self._shortlisting = Shortlisting(limits.shortlists)
         self._arrivals = count()
         self._passes = 0
 
@@ -104,13 +105,14 @@ class Scheduler:
             and len(sizes) == 1
             and seconds > self._limits.step_seconds
         )
-        guesses = {} if load.prompt_tokens else self._guesses(streams)
+        shortlists = self._shortlisting.wanted_for([s for s, size in sizes.items() if size == s.pending])
+        guesses = {} if load.prompt_tokens or shortlists else self._guesses(streams)
         drafts = self._drafts(guesses, load, seconds)
         self.cache.make_room(sum(sizes.values()) + drafts.total())
         for sequence, size in drafts.items():
             sequence.draft(guesses[sequence], size)
         work = [self._work(sequence, size, drafts[sequence]) for sequence, size in sizes.items()]
-        return Plan(self.cache.take_operations(), work, load, seconds, guesses, is_long)
+        return Plan(self.cache.take_operations(), work, load, seconds, guesses, is_long, shortlists)
 
     def commit(self, plan: Plan, seconds: float, sampled: abc.Mapping[Sequence, list[int]]) -> None:
         """Record that the plan was computed in `seconds`, and the tokens that it gave."""
@@ -129,7 +131,7 @@ class Scheduler:
                 self.cache.counts.update(drafted_tokens=work.drafted, accepted_tokens=work.drafted - wrong)
 
     def _guesses(self, streams: list[Sequence]) -> dict[Sequence, Guess]:
-        if len(streams) > _MOST_DRAFTING or not self._limits.draft_batch:
+        if len(streams) > MOST_DRAFTING or not self._limits.draft_batch:
             return {}
         return {sequence: guess for sequence in streams if (guess := sequence.guess())}
 

@@ -20,10 +20,12 @@ class Sequence:
         namespace: Hashable = "",
         repeatable: bool = False,
         drafts: bool = False,
+        shortlist_suffices: bool = False,
     ) -> None:
         self.prompt = prompt
         self.namespace = namespace
         self.repeatable = repeatable
+        self.shortlist_suffices = shortlist_suffices
         self.prompt_length = self.length = len(prompt.tokens)
         self._bytes = bytearray(4 * (self.length + max_new_tokens))  # which can be searched without a copy
         self._buffer = np.frombuffer(self._bytes, np.int32)

@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from killcord.backend.protocol import BackendInfo, Chunk, Embedding, Logits, StepInterrupted
+from killcord.backend.protocol import SHORTLIST, BackendInfo, Chunk, Embedding, Logits, Rows, StepInterrupted
 from killcord.progress import Report
 from killcord.settings import DEFAULT_TOKENS, MAX_SEQUENCES, Settings
 from killcord.testing.memory import WINDOW, MemoryKind, ScriptedMemory
@@ -97,6 +97,7 @@ class ScriptedBackend:
             chat_template=self._chat_template,
             guessed_token_seconds=max(self.token_seconds, 1e-5),
             embedding=self._embedding,
+            shortlists=bool(settings.device_sampling) and not self._embedding,
         )
         self.memory = ScriptedMemory(self._kind, self.info.kv_tokens, self.info.sequence_ids)
         return self
@@ -135,6 +136,13 @@ class ScriptedBackend:
             scripted = self._next_scripted(chunk, length)
             row[babble if scripted is None else scripted] = _SCRIPTED
         return logits
+
+    def shortlist(self, chunks: Sequence[Chunk]) -> Rows:
+        if any(chunk.outputs > 1 for chunk in chunks):
+            raise RuntimeError("a chunk has more than one output")
+        logits = self.step(chunks)
+        tokens = logits.argpartition(-SHORTLIST)[:, -SHORTLIST:].astype(np.int32)
+        return Rows(np.take_along_axis(logits, tokens, 1), tokens)
 
     def cut(self, sequence_id: int, length: int) -> None:
         self.memory.cut(sequence_id, length)

@@ -5,7 +5,7 @@ from collections import abc
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from killcord.backend.protocol import Logits
+from killcord.backend.protocol import Logits, Rows
 from killcord.errors import KillcordError
 from killcord.events import FinishCause
 from killcord.sampling.sampler import Sample
@@ -41,7 +41,7 @@ class Job:
     request_id: str
     choice: int
     sequence: Sequence
-    respond: abc.Callable[[Logits, Sequence], Update]  # called on the worker thread
+    respond: abc.Callable[[Rows, Sequence], Update]  # called on the worker thread
     on_update: "OnUpdate"
     created_at: float
     worth_caching: bool = True

@@ -9,7 +9,7 @@ from itertools import accumulate, count
 
 import trio
 
-from killcord.backend.protocol import Backend, Logits, StepInterrupted
+from killcord.backend.protocol import Backend, Rows, StepInterrupted
 from killcord.cache.operations import Checkpoint
 from killcord.errors import EngineUnavailable, GenerationFailed, KillcordError
 from killcord.scheduling.plan import Plan
@@ -170,7 +170,10 @@ class Worker:
         began = time.monotonic()
         try:
             try:
-                logits = self._backend.step([chunk for _, chunk in plan.work])
+                chunks = [chunk for _, chunk in plan.work]
+                rows = (
+                    self._backend.shortlist(chunks) if plan.shortlists else Rows(self._backend.step(chunks))
+                )
             finally:
                 self._count_waste(step)
         except StepInterrupted:
@@ -183,7 +186,7 @@ class Worker:
 
         ends = accumulate(chunk.outputs for _, chunk in plan.work)
         updates = {
-            job: _respond(job, logits[end - chunk.outputs : end])
+            job: _respond(job, rows.between(end - chunk.outputs, end))
             for job, (_, chunk), end in zip(step.jobs, plan.work, ends, strict=True)
             if chunk.outputs
         }
@@ -248,7 +251,7 @@ class Worker:
         del self._jobs[job.sequence]
 
 
-def _respond(job: Job, rows: Logits) -> Update:
+def _respond(job: Job, rows: Rows) -> Update:
     try:
         return job.respond(rows, job.sequence)
     except Exception as error:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from killcord.backend.protocol import Logits
+from killcord.backend.protocol import Rows
 from killcord.events import FinishCause
 from killcord.sampling.guide import Guide
 from killcord.sampling.sampler import Sample, Sampler
@@ -22,14 +22,17 @@ class Continuer:
     end_tokens: Collection[int]
     cause_when_full: FinishCause
 
-    def __call__(self, rows: Logits, sequence: Sequence) -> Update:
+    def __call__(self, rows: Rows, sequence: Sequence) -> Update:
         """There is a row for the sequence as it is, and one more for each drafted token."""
         samples: list[Sample] = []
-        for drafted, row in enumerate(rows):
+        for drafted, row in enumerate(rows.logits):
             context = sequence.with_draft(drafted)
             if samples and (samples[-1].token != context[-1] or samples[-1].token in self.end_tokens):
                 break
-            samples.append(self.sampler.sample(row, context, self.guide))
+            if rows.tokens is None:
+                samples.append(self.sampler.sample(row, context, self.guide))
+            else:
+                samples.append(self.sampler.sample_shortlist(row, rows.tokens[drafted]))
         if self.guide and samples[0].token not in self.end_tokens:
             samples += map(Sample, self.guide.after(samples[0].token)[: sequence.room - 1])
         if samples[-1].token in self.end_tokens:
@@ -39,8 +42,8 @@ class Continuer:
         return Update(samples)
 
 
-def normalised(rows: Logits, _: Sequence) -> Update:
-    (pooled,) = rows
+def normalised(rows: Rows, _: Sequence) -> Update:
+    (pooled,) = rows.logits
     length = float(np.linalg.norm(pooled))
     if not 0 < length < np.inf:
         raise ArithmeticError(f"the embedding's length is {length}")

@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 
@@ -9,8 +10,11 @@ import llama_cpp
 import numpy as np
 
 from killcord.backend.llama.batch import Batch
+from killcord.backend.llama.outputs import view_rows
+from killcord.backend.llama.shortlists import DeviceTopK, read_shortlists
+from killcord.backend.llama.threads import ThreadGovernor
 from killcord.backend.llama.tokenizer import LlamaTokenizer
-from killcord.backend.protocol import BackendInfo, Chunk, Logits, StepInterrupted
+from killcord.backend.protocol import SHORTLIST, BackendInfo, Chunk, Logits, Rows, StepInterrupted
 
 _ABORTED = 2
 _PARTIAL = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
@@ -22,11 +26,16 @@ class LlamaBackend:
         context: llama_cpp.llama_context_p,
         tokenizer: LlamaTokenizer,
         info: BackendInfo,
+        top_k: DeviceTopK,
+        governor: ThreadGovernor | None,
         resources: ExitStack,
     ) -> None:
         self.info = info
         self.tokenizer = tokenizer
         self._context = context
+        self._top_k = top_k
+        self._governor = governor
+        self._threads = llama_cpp.llama_n_threads(context)
         self._resources = resources
         self._memory = llama_cpp.llama_get_memory(context)
         self._least_state = b""
@@ -39,19 +48,17 @@ class LlamaBackend:
         llama_cpp.llama_set_abort_callback(context, asks, ctypes.cast(self._interrupt, ctypes.c_void_p))
 
     def step(self, chunks: Sequence[Chunk]) -> Logits:
-        if self.info.needs_checkpoints and not self._least_state:
-            self._make_least_state()
-        shape = (sum(chunk.outputs for chunk in chunks), self.tokenizer.size)
-        if shape[0] > self.info.sequence_ids:  # llama.cpp would abort the process
-            raise ValueError(f"a batch has at most {self.info.sequence_ids} outputs")
-        self._decode(chunks)
+        self._top_k.detach(self._context)
+        shape = (self._compute(chunks), self.tokenizer.size)
         if not shape[0]:
-            llama_cpp.llama_synchronize(self._context)  # or a GPU step would seem to take no time
             return np.empty(shape, np.float32)
-        # Several times quicker than `np.ctypeslib.as_array`, which shows in a small model's step.
-        first = ctypes.addressof(llama_cpp.llama_get_logits(self._context).contents)
-        values = (ctypes.c_float * (shape[0] * shape[1])).from_address(first)
-        return np.ndarray(shape, np.float32, memoryview(values))
+        return view_rows(llama_cpp.llama_get_logits(self._context), shape, np.float32)
+
+    def shortlist(self, chunks: Sequence[Chunk]) -> Rows:
+        self._top_k.attach(self._context)
+        if not (outputs := self._compute(chunks)):
+            return Rows(np.empty((0, SHORTLIST), np.float32))
+        return read_shortlists(self._context, outputs, self.tokenizer.size)
 
     def fork(self, source: int, target: int, length: int, state: bytes | None) -> None:
         # With one KV stream for all sequences, copying only tags the cells.
@@ -93,8 +100,25 @@ class LlamaBackend:
         if hasattr(self._libc, "malloc_trim"):  # glibc keeps freed memory from the system until asked
             self._libc.malloc_trim(0)
 
+    def _compute(self, chunks: Sequence[Chunk]) -> int:
+        """Returns the number of outputs."""
+        if self.info.needs_checkpoints and not self._least_state:
+            self._make_least_state()
+        outputs = sum(chunk.outputs for chunk in chunks)
+        if outputs > self.info.sequence_ids:  # llama.cpp would abort the process
+            raise ValueError(f"a batch has at most {self.info.sequence_ids} outputs")
+        self._decode(chunks)
+        if not outputs:
+            llama_cpp.llama_synchronize(self._context)  # or a GPU step would seem to take no time
+        return outputs
+
     def _decode(self, chunks: Sequence[Chunk], all_outputs: bool = False) -> None:
+        if self._governor and (threads := self._governor.threads_for_step(time.monotonic())) != self._threads:
+            llama_cpp.llama_set_n_threads(self._context, threads, threads)
+            self._threads = threads
         code = llama_cpp.llama_decode(self._context, self._batch.fill(chunks, all_outputs))
+        if self._governor:
+            self._governor.step_ended(time.monotonic())
         if code == _ABORTED:
             raise StepInterrupted
         if code != 0:

@@ -11,7 +11,9 @@ from killcord.backend.llama.context import LlamaBackend
 from killcord.backend.llama.embedding import LlamaEmbedder
 from killcord.backend.llama.logs import captured_errors
 from killcord.backend.llama.model import LlamaModel, first_cause
-from killcord.backend.protocol import BackendInfo, Embedding
+from killcord.backend.llama.shortlists import DeviceTopK
+from killcord.backend.llama.threads import ThreadGovernor
+from killcord.backend.protocol import SHORTLIST, BackendInfo, Embedding
 from killcord.errors import ModelError
 from killcord.models import LocalModel, find_model
 from killcord.progress import Report
@@ -56,8 +58,15 @@ class LlamaLoader:
             if tokenizer is None or not (model.generates_text or model.embeds):
                 raise ModelError(f"{local.name} ({model.description}) neither generates text nor embeds it")
             threads = settings.threads or machine.cores()
-            context, pool = _open_context(model, settings, threads)
+            top_k = DeviceTopK()
+            resources.callback(top_k.free)
+            wanted = model.all_on_gpu if settings.device_sampling is None else settings.device_sampling
+            shortlists = wanted and not model.embeds and tokenizer.size > SHORTLIST
+            context, pool = _open_context(model, settings, threads, top_k if shortlists else None)
             resources.callback(llama_cpp.llama_free, context)
+            governor = (
+                None if settings.threads or model.all_on_gpu else ThreadGovernor(threads, machine.cpus())
+            )
             dimensions = llama_cpp.llama_model_n_embd_out(model.handle)
             device = "GPU" if model.on_gpu else "CPU"
             info = BackendInfo(
@@ -77,14 +86,15 @@ class LlamaLoader:
                 chat_template=model.chat_template,
                 guessed_token_seconds=2 * llama_cpp.llama_model_n_params(model.handle) / _GUESSED_FLOPS,
                 embedding=Embedding(dimensions, *tokenizer.wrapping()) if model.embeds else None,
+                shortlists=top_k.was_accepted(),
             )
             return (LlamaEmbedder if model.embeds else LlamaBackend)(
-                context, tokenizer, info, resources.pop_all()
+                context, tokenizer, info, top_k, governor, resources.pop_all()
             )
 
 
 def _open_context(
-    model: LlamaModel, settings: Settings, threads: int
+    model: LlamaModel, settings: Settings, threads: int, top_k: DeviceTopK | None
 ) -> tuple[llama_cpp.llama_context_p, int]:
     params = llama_cpp.llama_context_default_params()
     params.n_batch = params.n_ubatch = _MAX_BATCH
@@ -103,6 +113,8 @@ def _open_context(
             # llama.cpp aborts unless such a batch divides evenly among the sequences.
             params.n_ctx += -params.n_ctx % params.n_seq_max
             params.n_batch = params.n_ubatch = params.n_outputs_max = params.n_ctx
+        if top_k:
+            top_k.include_in(params)
         with captured_errors() as errors:
             if context := llama_cpp.llama_init_from_model(model.handle, params):
                 return context, pool

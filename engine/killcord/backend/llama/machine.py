@@ -13,6 +13,11 @@ def cores() -> int:
     return int(loky.cpu_count(only_physical_cores=True))
 
 
+def cpus() -> int:
+    """Of the whole machine, hyperthreads too, since the system's load figures cover them all."""
+    return psutil.cpu_count() or cores()
+
+
 def total_memory() -> int:
     limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else "max"
     machine = psutil.virtual_memory().total

@@ -45,6 +45,10 @@ class LlamaModel:
             raise ModelError(f"cannot load {path}: {first_cause(errors)}")
         self.handle = handle
         self.on_gpu = params.n_gpu_layers != 0 and llama_cpp.llama_supports_gpu_offload()
+        # The output layer counts as one more.
+        self.all_on_gpu = self.on_gpu and not 0 <= params.n_gpu_layers <= llama_cpp.llama_model_n_layer(
+            handle
+        )
 
     def close(self) -> None:
         llama_cpp.llama_model_free(self.handle)

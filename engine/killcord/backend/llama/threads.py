@@ -1,0 +1,46 @@
+"""Keeps the compute threads within the cores that other programs leave free.
+
+They wait for each other hundreds of times in a step, so one that has to share its core holds up all.
+"""
+
+import math
+import time
+from collections.abc import Callable
+
+import psutil
+
+_WINDOW_SECONDS = 0.25  # the system counts CPU time in ticks of 10 ms
+_PAUSE_SECONDS = 0.05
+_RETRY_SECONDS = 5.0  # a neighbour of low priority takes only the cores that we have left to it
+
+
+def others_cpu_seconds() -> float:
+    spent = psutil.cpu_times()
+    return float(spent.user + spent.system - time.process_time())
+
+
+class ThreadGovernor:
+    def __init__(
+        self, most: int, cpus: int, others_seconds: Callable[[], float] = others_cpu_seconds
+    ) -> None:
+        self._most = self._threads = most
+        self._cpus = cpus
+        self._others_seconds = others_seconds
+        self._window_start = self._others_before = self._retry_at = 0.0
+        self._step_end = -math.inf
+
+    def threads_for_step(self, now: float) -> int:
+        # What others did while we had nothing to do says little about what they will leave us.
+        resumed = now - self._step_end > _PAUSE_SECONDS
+        if resumed or now - self._window_start >= _WINDOW_SECONDS:
+            others = self._others_seconds()
+            if not resumed:
+                free = self._cpus - (others - self._others_before) / (now - self._window_start)
+                self._threads = min(self._most, max(1, round(free)))
+            if now >= self._retry_at:
+                self._threads, self._retry_at = self._most, now + _RETRY_SECONDS
+            self._window_start, self._others_before = now, others
+        return self._threads
+
+    def step_ended(self, now: float) -> None:
+        self._step_end = now
