@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from killcord.cache.prefixes import Memory, PrefixCache
 from killcord.chat.layout import Prompt
 from killcord.scheduling.cost import TILE, StepCost
-from killcord.scheduling.pacing import Limits
+from killcord.scheduling.pacing import SMALLEST_CHUNK, Limits
 from killcord.scheduling.scheduler import MOST_PASSES, Scheduler
 from killcord.scheduling.sequence import Sequence
 
@@ -68,20 +68,47 @@ def test_steps_come_to_last_the_target_whatever_the_first_guess(guess):
     assert sum(settled) / len(settled) > 0.07  # Batches come in whole tiles, so most fall somewhat short.
 
 
-def test_a_slow_model_keeps_the_smallest_chunk():
-    simulation = Simulation(token_seconds=0.05)
+@pytest.mark.parametrize("token_seconds", [0.002, 0.05])
+def test_a_slow_model_keeps_the_smallest_chunk(token_seconds):
+    simulation = Simulation(token_seconds=token_seconds)
     simulation.submit(1000)
     assert [simulation.step().load.prompt_tokens for _ in range(5)] == [TILE] * 5
 
 
-def test_a_stream_keeps_half_the_time_beside_a_long_prompt():
+def test_a_long_prompts_share_of_the_time_grows_with_its_age():
+    def streams_share(seconds):
+        began, generated = simulation.now, stream.generated
+        while simulation.now < began + seconds:
+            simulation.step()
+        return (stream.generated - generated) * alone / (simulation.now - began)
+
     simulation = Simulation()
     stream = simulation.submit(10, 10_000)
     for _ in range(10):
         simulation.step()
-    alone, began = simulation.durations[-1], simulation.now
-    simulation.finish(simulation.submit(12_000))
-    assert 0.35 < stream.generated * alone / (simulation.now - began) < 0.6
+    alone = simulation.durations[-1]
+    simulation.submit(30_000)
+    assert [streams_share(seconds) for seconds in (1, 2, 5)] == pytest.approx([3 / 4, 1 / 2, 1 / 4], abs=0.1)
+
+
+@pytest.mark.parametrize("head_start", [0, 20])
+def test_only_a_stream_that_is_under_way_holds_prompts_to_short_steps(head_start):
+    simulation = Simulation(token_seconds=0.002)
+    simulation.submit(TILE, 1000)
+    for _ in range(head_start):
+        simulation.step()
+    for _ in range(10):
+        simulation.submit(30, 1000)
+    batches = {simulation.step().load.tokens for _ in range(5)}
+    assert max(batches) < TILE if head_start else batches == {TILE}
+
+
+def test_a_long_prompt_that_came_with_a_stream_soon_takes_small_chunks():
+    simulation = Simulation(token_seconds=0.05)
+    simulation.submit(10, 1000)
+    simulation.submit(5000)
+    loads = [simulation.step().load for _ in range(30)]
+    assert max(load.prompt_tokens for load in loads[10:]) == SMALLEST_CHUNK
 
 
 def test_a_short_prompt_passes_more_long_ones_than_there_are_slots():

@@ -1,21 +1,25 @@
 """How long a step may be, and how its time is shared between streams and prompts.
 
 - A step lasts about `step_seconds`. A prompt that is alone takes longer ones, which a newcomer interrupts.
-- While there are streams, prompts get at most half of the time, after a burst for short or overdue ones.
-- A long prompt gets only a quarter in its first second, when a client that gives up is likeliest to.
+- While there are streams, prompts get half of the time, after a burst for short or overdue ones.
+- A long prompt gets only a quarter in its first second, when a client that gives up is likeliest to,
+  and three quarters once its client has shown that it waits.
+- Requests that arrive together start together: the first streams do not yet hold the others back.
 """
 
 from dataclasses import dataclass
 
 from killcord.scheduling.cost import TILE, Load, StepCost
 from killcord.scheduling.plan import Plan
+from killcord.scheduling.sequence import Sequence
 
 SHORT_PROMPT = 128
 SMALLEST_CHUNK = 16  # beside streams; with none it is a tile, so that a slow model keeps its prefill speed
 
-_BURST_SECONDS = 0.5  # lets a crowd that arrives together start together
+_BURST_SECONDS = 0.5
 _YOUNG_SECONDS = 1.0
-_YOUNG_CHARGE = 3
+_PATIENT_SECONDS = 3.0
+_GATHERING_STEPS = 8
 _CALM_SECONDS = 5.0  # of short steps after an interrupted one, so that little is ever thrown away
 
 
@@ -38,9 +42,18 @@ class Pacer:
         self._batches = [*range(limits.max_batch // TILE * TILE, 0, -TILE), 48, 32, 24, SMALLEST_CHUNK]
         self._prompt_lead = 0.0  # seconds that prompts have had beyond their share
         self._calm_until = 0.0
+        self._gathering = False
 
-    def may_prefill(self, load: Load, pressing: bool) -> bool:
-        return not load.streams or self._prompt_lead <= (_BURST_SECONDS if pressing else 0)
+    def begin_step(self, streams: list[Sequence], oldest_prompt: Sequence | None) -> None:
+        """Prompts have the step to themselves if there is no stream, or none that is under way yet."""
+        self._gathering = oldest_prompt is not None and all(
+            stream.generated <= _GATHERING_STEPS
+            and abs(stream.arrived_at - oldest_prompt.arrived_at) <= self._limits.step_seconds
+            for stream in streams
+        )
+
+    def may_prefill(self, pressing: bool) -> bool:
+        return self._gathering or self._prompt_lead <= (_BURST_SECONDS if pressing else 0)
 
     @property
     def may_run_long(self) -> bool:
@@ -51,10 +64,12 @@ class Pacer:
         seconds = max(self._limits.step_seconds, 2 * self._stream_seconds(load))
         for batch in self._batches:
             size = min(wanted, batch - load.tokens)
+            if self._gathering and batch < TILE:
+                break
             if size > 0 and self.cost.seconds(load.with_prompt(start, size)) <= seconds:
                 return size
-        floor = (SMALLEST_CHUNK if load.streams else TILE) - load.prompt_tokens
-        return max(0, min(wanted, floor, self._limits.max_batch - load.tokens))
+        floor = max(SMALLEST_CHUNK - load.prompt_tokens, TILE - load.tokens if self._gathering else 0)
+        return min(wanted, floor, self._limits.max_batch - load.tokens)
 
     def interrupted(self) -> None:
         self._calm_until = self.clock + _CALM_SECONDS
@@ -62,18 +77,22 @@ class Pacer:
     def record(self, plan: Plan, seconds: float) -> None:
         """Before the plan's sequences have advanced."""
         self.clock += seconds
-        if not plan.load.streams:
+        if self._gathering or not plan.load.streams:
             self._prompt_lead = 0
         else:
             on_streams = seconds * min(1, self._stream_seconds(plan.load) / self.cost.seconds(plan.load))
-            prompts = [sequence for sequence, _ in plan.work if not sequence.streaming]
-            young = any(
-                s.pending >= SHORT_PROMPT and self.clock - s.arrived_at < _YOUNG_SECONDS for s in prompts
-            )
-            charge = (seconds - on_streams) * (_YOUNG_CHARGE if young else 1)
+            prices = (self._price(sequence) for sequence, _ in plan.work if not sequence.streaming)
+            charge = (seconds - on_streams) * max(prices, default=1)
             self._prompt_lead = max(0, self._prompt_lead + charge - on_streams)
         if not any(work.drafted for work in plan.work):
             self.cost.learn(plan.load, seconds)
+
+    def _price(self, prompt: Sequence) -> float:
+        """The seconds that streams get for each one that is spent on this prompt."""
+        age = self.clock - prompt.arrived_at
+        if age < _YOUNG_SECONDS and prompt.pending >= SHORT_PROMPT:
+            return 3
+        return 1 if age < _PATIENT_SECONDS else 1 / 3
 
     def _stream_seconds(self, load: Load) -> float:
         return self.cost.seconds(Load(load.streams, load.stream_depth)) if load.streams else 0

@@ -96,6 +96,7 @@ class Scheduler:
         load = Load(
             streams=sum(sizes.values()), stream_depth=sum(s.computed * size for s, size in sizes.items())
         )
+        self._pacer.begin_step(streams, oldest)
         if oldest:
             load = self._add_prompts(sizes, load, oldest)
         seconds = self._pacer.cost.seconds(load)
@@ -170,7 +171,7 @@ class Scheduler:
             least = sequence.length if self._limits.whole_prompts else 1
             if sizes and self._pacer.chunk_size(0, least, load) < least:
                 break
-            if not self._pacer.may_prefill(load, sequence is overdue or _left(sequence) < SHORT_PROMPT):
+            if not self._pacer.may_prefill(sequence is overdue or _left(sequence) < SHORT_PROMPT):
                 continue
             computes, end = sequence, sequence.length
             if sequence not in self.running:
