@@ -1,5 +1,7 @@
 """The 29 chats of an agent at work. Its own turns are scripted, so every server gets the same history."""
 
+from functools import partial
+
 from killcord_server.load.client.values import Message
 from killcord_server.load.text.writer import Writer
 
@@ -23,7 +25,10 @@ Chat = list[Message]
 def agent_script(writer: Writer) -> list[Chat]:
     agent = _Agent(writer)
     moves = [agent.turn] * _LATER_TURNS + [agent.edit] * _EDITS + [agent.regenerate]
-    moves += [agent.delegate] * len(_SUB_AGENT_TURNS) + [agent.title] * _TITLES
+    moves += [agent.title] * _TITLES
+    # Sub-agents work in the background, so their requests fall between those of the others.
+    for sub_agent, turns in enumerate(_SUB_AGENT_TURNS):
+        moves += [partial(agent.delegate, sub_agent)] * turns
     writer.chance.shuffle(moves)
     for move in [agent.turn] * _OPENING_TURNS + moves:
         move()
@@ -38,7 +43,7 @@ class _Agent:
         self._title_system = Message("system", writer.prose(_TITLE_SYSTEM_TOKENS))
         self._turns: list[Chat] = []  # of the main conversation, on its current branch
         self._message_tokens = writer.chance.sample(_MESSAGE_TOKENS, len(_MESSAGE_TOKENS))
-        self._sub_agent_turns = list(_SUB_AGENT_TURNS)
+        self._sub_agents = [self._start] * len(_SUB_AGENT_TURNS)
 
     def turn(self) -> None:
         self._turns.append(self._send_after(self._turns[-1] if self._turns else self._start))
@@ -51,10 +56,8 @@ class _Agent:
         self._rewind()
         self.sent.append(self._turns[-1])
 
-    def delegate(self) -> None:
-        chat = self._start
-        for _ in range(self._sub_agent_turns.pop()):
-            chat = self._send_after(chat)
+    def delegate(self, sub_agent: int) -> None:
+        self._sub_agents[sub_agent] = self._send_after(self._sub_agents[sub_agent])
 
     def title(self) -> None:
         request = self._writer.prose(_EXCERPT_TOKENS) + "\n\nGive this a short title."
