@@ -117,6 +117,7 @@ def _start(backend: Backend, settings: Settings) -> Runtime:
         interruptible=model.interruptible,
         draft_batch=model.draft_batch if settings.drafts else 0,
         shortlists=model.shortlists,
+        filler_ids=model.filler_ids,
     )
     scheduler = Scheduler(
         limits,

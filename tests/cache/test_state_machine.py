@@ -17,7 +17,7 @@ from hypothesis.stateful import (
 )
 
 from killcord import Settings
-from killcord.backend.protocol import Chunk
+from killcord.backend.protocol import MOST_FILLERS, Chunk
 from killcord.cache.checkpoints import KEPT_LANDMARKS
 from killcord.cache.prefixes import Memory, PrefixCache
 from killcord.chat.layout import Prompt
@@ -48,12 +48,13 @@ class Machine(RuleBasedStateMachine):
 
     @initialize(ids=st.sampled_from([4, 6, 30]), checkpoints=st.sampled_from([0, 2, 7, 100]))
     def start(self, ids, checkpoints):
-        self.backend = loaded(self.kind, ids)
+        self.backend = loaded(self.kind, ids + MOST_FILLERS)
         info = self.backend.info
         self.cache = PrefixCache(
             Memory(POOL, ids, info.needs_checkpoints, info.window, STEP, checkpoints * STATE_BYTES)
         )
-        self.scheduler = Scheduler(Limits(SLOTS, max_batch=64, step_seconds=1), self.cache, StepCost(1e-4))
+        limits = Limits(SLOTS, max_batch=64, step_seconds=1, filler_ids=range(ids, ids + MOST_FILLERS))
+        self.scheduler = Scheduler(limits, self.cache, StepCost(1e-4))
         if self.cache.checkpoints:
             make = self.cache._checkpoint
             self.cache._checkpoint = lambda entry, landmark: (
@@ -94,10 +95,13 @@ class Machine(RuleBasedStateMachine):
             carry_out(plan.operations, self.backend, self.cache.saved)
             if not plan.work:
                 return
-            logits = self.backend.step([chunk for _, chunk in plan.work])
+            logits = self.backend.step(plan.chunks)[: -len(plan.fillers) if plan.fillers else None]
             rows = dict(zip([work.sequence for work in plan.work if work.chunk.outputs], logits, strict=True))
+            self.seen["fillers"] += bool(plan.fillers)
             self.scheduler.commit(
-                plan, 0.001, {sequence: [int(row.argmax())] for sequence, row in rows.items()}
+                plan,
+                0.0005 if plan.fillers else 0.001,
+                {sequence: [int(row.argmax())] for sequence, row in rows.items()},
             )
             for sequence, row in rows.items():
                 assert np.array_equal(row, self.cold_logits(sequence.tokens[:-1]))
@@ -188,4 +192,5 @@ def test_output_equals_an_uncached_run_and_the_books_add_up(kind):
     )
     assert seen["cached_tokens"] > 1000
     assert seen["pauses"] > 10
+    assert seen["fillers"] > 10
     assert (min(seen["checkpoints_restored"], seen["checkpoints_evicted"]) > 10) == (kind != "attention")

@@ -15,6 +15,7 @@ Logits = NDArray[np.float32]
 After = Literal["nothing", "marker", "text"]
 
 SHORTLIST = 128  # above the top-k that any common model recommends
+MOST_FILLERS = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +73,7 @@ class BackendInfo:
     guessed_token_seconds: float  # what a prompt token costs, until steps have been timed
     embedding: Embedding | None = None
     shortlists: bool = False  # `shortlist` may be used
+    filler_ids: Sequence[int] = ()  # none, or MOST_FILLERS beyond `sequence_ids`, to round batches up with
 
 
 class Chunk(NamedTuple):

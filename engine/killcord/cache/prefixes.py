@@ -15,7 +15,7 @@ from killcord.cache.checkpoints import Checkpoints
 from killcord.cache.entry import Entry
 from killcord.cache.ledger import Ledger
 from killcord.cache.matching import Offer, explain, known_length, make_offer
-from killcord.cache.operations import Checkpoint, Clear, Cut, Operation, Save
+from killcord.cache.operations import Checkpoint, Clear, Cut, Forget, Operation, Save
 from killcord.cache.shelf import Shelf
 from killcord.cache.tree import Tree
 from killcord.scheduling.sequence import Sequence
@@ -165,6 +165,10 @@ class PrefixCache:
     def take_operations(self) -> list[Operation]:
         operations, self.ledger.operations = self.ledger.operations, []
         return operations
+
+    def forget_later(self, sequence_id: int) -> None:
+        """For an id that is not the cache's own. Its cells come free before any others are needed."""
+        self.ledger.operations.append(Forget(sequence_id))
 
     def saved(self, checkpoint: Checkpoint, state: bytes) -> None:
         assert self.checkpoints

@@ -41,15 +41,14 @@ def make_strand(
     namespace: Hashable = ready.unique if request.namespace is None else (owner, request.namespace)
     guide = _guide(request, ready, tokenizer)
     seeded = request.seed is not None and request.temperature > 0
-    # Drafts change the shapes of batches by the clock, and with them the rounding that a seed is to repeat.
-    drafts = guide is None and not seeded
     sampler = Sampler(request, choice, tokenizer.end_tokens)
     sequence = Sequence(
         prompt,
         limit,
         namespace,
         repeatable=seeded or request.temperature == 0,
-        drafts=drafts,
+        seeded=seeded,
+        drafts=guide is None,
         shortlist_suffices=guide is None and sampler.shortlist_suffices,
     )
     continuer = Continuer(sampler, guide, tokenizer.end_tokens, cause)

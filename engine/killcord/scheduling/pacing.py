@@ -7,6 +7,7 @@
 - Requests that arrive together start together: the first streams do not yet hold the others back.
 """
 
+from collections import abc
 from dataclasses import dataclass
 
 from killcord.scheduling.cost import TILE, Load, StepCost
@@ -32,6 +33,7 @@ class Limits:
     interruptible: bool = False
     draft_batch: int = 0  # the most tokens in a batch with drafts
     shortlists: bool = False
+    filler_ids: abc.Sequence[int] = ()
 
 
 class Pacer:

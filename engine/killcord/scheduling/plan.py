@@ -30,3 +30,8 @@ class Plan:
     guesses: dict[Sequence, Guess]
     is_long: bool  # one prompt has the batch to itself, for longer than the target
     shortlists: bool
+    fillers: list[Chunk] | None  # None if it could have had none. Their outputs come last, and go unread.
+
+    @property
+    def chunks(self) -> list[Chunk]:
+        return [*(chunk for _, chunk in self.work), *(self.fillers or ())]

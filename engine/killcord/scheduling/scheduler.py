@@ -19,6 +19,7 @@ from killcord.scheduling.cost import Load, StepCost
 from killcord.scheduling.drafts import MOST_DRAFTING, Drafter
 from killcord.scheduling.lookup import Guess
 from killcord.scheduling.pacing import SHORT_PROMPT, Limits, Pacer
+from killcord.scheduling.padding import Padder
 from killcord.scheduling.plan import Plan, Work
 from killcord.scheduling.sequence import Sequence
 from killcord.scheduling.shortlisting import Shortlisting
@@ -40,6 +41,7 @@ class Scheduler:
         self._pacer = Pacer(limits, cost)
         self._drafter = Drafter()
         self._shortlisting = Shortlisting(limits.shortlists)
+        self._padder = Padder()
         self._arrivals = count()
         self._passes = 0
 
@@ -109,11 +111,15 @@ class Scheduler:
         shortlists = self._shortlisting.wanted_for([s for s, size in sizes.items() if size == s.pending])
         guesses = {} if load.prompt_tokens or shortlists else self._guesses(streams)
         drafts = self._drafts(guesses, load, seconds)
-        self.cache.make_room(sum(sizes.values()) + drafts.total())
+        fillers = self._fillers(streams) if load.tokens + drafts.total() == len(streams) else None
+        self.cache.make_room(load.tokens + drafts.total() + len(fillers or ()))
         for sequence, size in drafts.items():
             sequence.draft(guesses[sequence], size)
         work = [self._work(sequence, size, drafts[sequence]) for sequence, size in sizes.items()]
-        return Plan(self.cache.take_operations(), work, load, seconds, guesses, is_long, shortlists)
+        operations = self.cache.take_operations()
+        for filler in fillers or ():
+            self.cache.forget_later(filler.sequence_id)
+        return Plan(operations, work, load, seconds, guesses, is_long, shortlists, fillers)
 
     def commit(self, plan: Plan, seconds: float, sampled: abc.Mapping[Sequence, list[int]]) -> None:
         """Record that the plan was computed in `seconds`, and the tokens that it gave."""
@@ -121,6 +127,7 @@ class Scheduler:
         if plan.guesses:
             self._drafter.learn(plan.load.streams, drafted, seconds / plan.expected_seconds)
         self._pacer.record(plan, seconds)
+        self._padder.learn(0 if plan.fillers is None else len(plan.work), bool(plan.fillers), seconds)
         for work in plan.work:
             sequence, tokens = work.sequence, sampled.get(work.sequence, [])
             # A drafted token was right if the sampler went on past it.
@@ -142,6 +149,14 @@ class Scheduler:
         slowest = max(_DRAFT_SLOWDOWN, self._limits.step_seconds / seconds)
         drafts = self._drafter.choose(guesses, load.streams, self._limits.draft_batch, slowest)
         return drafts if drafts and self.cache.fits(self.running, spare=drafts.total()) else Counter()
+
+    def _fillers(self, streams: list[Sequence]) -> list[Chunk] | None:
+        if not self._limits.filler_ids or any(sequence.seeded for sequence in streams):
+            return None
+        ids = self._limits.filler_ids[: self._padder.fillers_for(len(streams))]
+        if ids and not self.cache.fits(self.running, spare=len(ids)):
+            return None
+        return [Chunk(sequence_id, 0, streams[0].tokens[:1], 1, 1) for sequence_id in ids]
 
     def _enqueue(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=_arrival)

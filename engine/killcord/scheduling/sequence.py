@@ -19,17 +19,20 @@ class Sequence:
         max_new_tokens: int,
         namespace: Hashable = "",
         repeatable: bool = False,
+        seeded: bool = False,
         drafts: bool = False,
         shortlist_suffices: bool = False,
     ) -> None:
         self.prompt = prompt
         self.namespace = namespace
         self.repeatable = repeatable
+        # Drafts and fillers shape batches by the clock, and with them the rounding that a seed is to repeat.
+        self.seeded = seeded
         self.shortlist_suffices = shortlist_suffices
         self.prompt_length = self.length = len(prompt.tokens)
         self._bytes = bytearray(4 * (self.length + max_new_tokens))  # which can be searched without a copy
         self._buffer = np.frombuffer(self._bytes, np.int32)
-        self._drafts = drafts
+        self._drafts = drafts and not seeded
         self.lookup = Lookup()
         self._buffer[: self.length] = prompt.tokens
         self.computed = 0

@@ -170,7 +170,7 @@ class Worker:
         began = time.monotonic()
         try:
             try:
-                chunks = [chunk for _, chunk in plan.work]
+                chunks = plan.chunks
                 rows = (
                     self._backend.shortlist(chunks) if plan.shortlists else Rows(self._backend.step(chunks))
                 )

@@ -38,6 +38,7 @@ class LlamaBackend:
         self._threads = llama_cpp.llama_n_threads(context)
         self._resources = resources
         self._memory = llama_cpp.llama_get_memory(context)
+        self._most_outputs = llama_cpp.llama_n_seq_max(context)
         self._least_state = b""
         self._batch = Batch(info.max_batch)
         # llama.cpp asks whether to abort after every graph node, so a Python callback would take the
@@ -105,8 +106,8 @@ class LlamaBackend:
         if self.info.needs_checkpoints and not self._least_state:
             self._make_least_state()
         outputs = sum(chunk.outputs for chunk in chunks)
-        if outputs > self.info.sequence_ids:  # llama.cpp would abort the process
-            raise ValueError(f"a batch has at most {self.info.sequence_ids} outputs")
+        if outputs > self._most_outputs:  # llama.cpp would abort the process
+            raise ValueError(f"a batch has at most {self._most_outputs} outputs")
         self._decode(chunks)
         if not outputs:
             llama_cpp.llama_synchronize(self._context)  # or a GPU step would seem to take no time

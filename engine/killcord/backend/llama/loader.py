@@ -13,7 +13,7 @@ from killcord.backend.llama.logs import captured_errors
 from killcord.backend.llama.model import LlamaModel, first_cause
 from killcord.backend.llama.shortlists import DeviceTopK
 from killcord.backend.llama.threads import ThreadGovernor
-from killcord.backend.protocol import SHORTLIST, BackendInfo, Embedding
+from killcord.backend.protocol import MOST_FILLERS, SHORTLIST, BackendInfo, Embedding
 from killcord.errors import ModelError
 from killcord.models import LocalModel, find_model
 from killcord.progress import Report
@@ -67,6 +67,7 @@ class LlamaLoader:
             governor = (
                 None if settings.threads or model.all_on_gpu else ThreadGovernor(threads, machine.cpus())
             )
+            ids = llama_cpp.llama_n_seq_max(context) - _filler_count(model, settings.slots)
             dimensions = llama_cpp.llama_model_n_embd_out(model.handle)
             device = "GPU" if model.on_gpu else "CPU"
             info = BackendInfo(
@@ -75,11 +76,12 @@ class LlamaLoader:
                 trained_ctx=min(model.context_length, llama_cpp.llama_n_ctx_seq(context)),
                 kv_tokens=pool,
                 max_batch=llama_cpp.llama_n_batch(context),
-                sequence_ids=llama_cpp.llama_n_seq_max(context),
+                sequence_ids=ids,
+                filler_ids=range(ids, llama_cpp.llama_n_seq_max(context)),
                 can_fork=model.can_fork,
                 # An interrupt spoils recurrent state, also that of sequences outside the step.
                 interruptible=not (model.on_gpu or model.embeds) and model.attends_to_everything,
-                draft_batch=llama_cpp.llama_n_seq_max(context) if model.attends_to_everything else 0,
+                draft_batch=ids if model.attends_to_everything else 0,
                 needs_checkpoints=not model.attends_to_everything and not model.embeds,
                 window=model.window,
                 spare_bytes=machine.spare_memory(model.mapped_bytes),
@@ -105,7 +107,8 @@ def _open_context(
     params.swa_full = False
     params.no_perf = True
     for pool in _pool_sizes(model, settings):
-        params.n_seq_max = params.n_outputs_max = _sequence_ids(model, settings.slots, pool)
+        ids = _sequence_ids(model, settings.slots, pool) + _filler_count(model, settings.slots)
+        params.n_seq_max = params.n_outputs_max = min(ids, MAX_SEQUENCES)
         # A parked sequence keeps one window cell. And llama.cpp would shrink the batch to the pool.
         params.n_ctx = max(pool + (params.n_seq_max if model.window else 0), _MAX_BATCH)
         if model.embeds:
@@ -129,7 +132,15 @@ def _sequence_ids(model: LlamaModel, slots: int, pool: int) -> int:
     affordable = min(machine.spare_memory(model.mapped_bytes) // 16, _MOST_SPARE_ID_BYTES) // max(
         own_bytes, 1
     )
-    return min(max(min(pool // _TOKENS_PER_ID, slots + affordable), slots + _SPARE_IDS), MAX_SEQUENCES)
+    return max(min(pool // _TOKENS_PER_ID, slots + affordable), slots + _SPARE_IDS)
+
+
+def _filler_count(model: LlamaModel, slots: int) -> int:
+    return (
+        MOST_FILLERS
+        if model.can_fork and not model.on_gpu and 1 < slots < MAX_SEQUENCES - MOST_FILLERS
+        else 0
+    )
 
 
 def _pool_sizes(model: LlamaModel, settings: Settings) -> list[int]:

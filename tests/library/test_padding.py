@@ -1,0 +1,82 @@
+"""Idle tokens that round a batch up."""
+
+import numpy as np
+import pytest
+import trio
+
+import killcord
+from killcord.backend.llama.context import LlamaBackend
+from killcord.scheduling.padding import Padder
+from support.engines import collect
+
+
+def batches(padder, streams, cost, steps):
+    sizes = []
+    for _ in range(steps):
+        sizes.append(size := streams + padder.fillers_for(streams))
+        padder.learn(streams, size > streams, cost(size))
+    return sizes
+
+
+def in_fours(size):
+    return 1.2 * (size // 4) + size % 4
+
+
+def linear(size):
+    return 1 + size
+
+
+@pytest.mark.parametrize(
+    ("streams", "cost", "best"),
+    [
+        (1, in_fours, 1),
+        (3, in_fours, 4),
+        (5, in_fours, 5),
+        (14, in_fours, 16),
+        (8, in_fours, 8),
+        (7, linear, 7),
+    ],
+)
+def test_the_quicker_size_is_found_and_the_other_seldom_tried(streams, cost, best):
+    sizes = batches(Padder(), streams, cost, 1000)
+    assert sizes.count(best) >= 985
+
+
+def test_one_disturbed_step_does_not_decide():
+    for disturbed in range(12):
+        delays = iter([100] * (step == disturbed) for step in range(100))
+        sizes = batches(Padder(), 7, lambda size, delays=delays: linear(size) + sum(next(delays)), 100)
+        assert set(sizes[20:]) == {7}
+
+
+def test_a_change_of_costs_is_followed():
+    padder = Padder()
+    assert batches(padder, 7, in_fours, 1000).count(8) > 900
+    assert batches(padder, 7, linear, 1000)[500:].count(7) > 490
+
+
+@pytest.mark.parametrize("shape", ["tiny-llama", "tiny-gemma3", "tiny-qwen35", "tiny-mamba"])
+@pytest.mark.parametrize("seed", [None, 1])
+async def test_fillers_change_no_logits_and_stay_away_from_a_seed(tiny_model, monkeypatch, shape, seed):
+    async def logprobs(prompt, into):
+        # The bias holds the tokens fixed, and logprobs are those before it.
+        options = {"max_tokens": 60, "logprobs": 0, "logit_bias": {ord(prompt[0]): 100}, "namespace": None}
+        reply = await collect(engine.complete(prompt, seed=seed, **options))
+        into[prompt] = [one.logprob for one in reply.choices[0].logprobs]
+
+    def step(backend, chunks, step=LlamaBackend.step):
+        fillers.extend(chunk for chunk in chunks if chunk.sequence_id in backend.info.filler_ids)
+        return step(backend, chunks)
+
+    monkeypatch.setattr(LlamaBackend, "step", step)
+    monkeypatch.setattr(Padder, "fillers_for", lambda _, streams: -streams % 4 * (streams > 1))
+    prompts, alone, together, fillers = ["a boat", "the wind", "of late"], {}, {}, []
+    async with killcord.open_engine(tiny_model(shape)) as engine:
+        for prompt in prompts:
+            await logprobs(prompt, alone)
+        async with trio.open_nursery() as nursery:
+            for prompt in prompts:
+                nursery.start_soon(logprobs, prompt, together)
+    assert bool(fillers) == (seed is None)
+    for prompt in prompts:
+        np.testing.assert_allclose(together[prompt], alone[prompt], atol=0.01)
