@@ -116,6 +116,7 @@ def _start(backend: Backend, settings: Settings) -> Runtime:
         whole_prompts=model.embedding is not None,
         interruptible=model.interruptible,
         draft_batch=model.draft_batch if settings.drafts else 0,
+        takes_turns=model.mixing_is_dear,
         shortlists=model.shortlists,
         filler_ids=model.filler_ids,
     )

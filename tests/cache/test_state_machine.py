@@ -53,7 +53,9 @@ class Machine(RuleBasedStateMachine):
         self.cache = PrefixCache(
             Memory(POOL, ids, info.needs_checkpoints, info.window, STEP, checkpoints * STATE_BYTES)
         )
-        limits = Limits(SLOTS, max_batch=64, step_seconds=1, filler_ids=range(ids, ids + MOST_FILLERS))
+        limits = Limits(
+            SLOTS, max_batch=64, step_seconds=1, takes_turns=True, filler_ids=range(ids, ids + MOST_FILLERS)
+        )
         self.scheduler = Scheduler(limits, self.cache, StepCost(1e-4))
         if self.cache.checkpoints:
             make = self.cache._checkpoint
@@ -185,7 +187,8 @@ class Machine(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("kind", ["attention", "window", "recurrent"])
-def test_output_equals_an_uncached_run_and_the_books_add_up(kind):
+def test_output_equals_an_uncached_run_and_the_books_add_up(kind, monkeypatch):
+    monkeypatch.setattr("killcord.scheduling.scheduler.MOST_FOREIGN_CELLS", POOL // 5)
     seen = Counter()
     run_state_machine_as_test(
         lambda: Machine(kind, seen), settings=settings(max_examples=60, stateful_step_count=40)

@@ -9,19 +9,20 @@ from killcord.cache.prefixes import Memory, PrefixCache
 from killcord.chat.layout import Prompt
 from killcord.scheduling.cost import TILE, StepCost
 from killcord.scheduling.pacing import SMALLEST_CHUNK, Limits
-from killcord.scheduling.scheduler import MOST_PASSES, Scheduler
+from killcord.scheduling.scheduler import MOST_FOREIGN_CELLS, MOST_PASSES, Scheduler
 from killcord.scheduling.sequence import Sequence
 
 
 class Simulation:
-    def __init__(self, slots=16, cells=100_000, token_seconds=0.0002, guess=None):
-        self.limits = Limits(slots, max_batch=512, step_seconds=0.1)
+    def __init__(self, slots=16, cells=100_000, token_seconds=0.0002, guess=None, takes_turns=False):
+        self.limits = Limits(slots, max_batch=512, step_seconds=0.1, takes_turns=takes_turns)
         cache = PrefixCache(Memory(cells, 256, False, window=0, checkpoint_step=1, checkpoint_bytes=0))
         self.scheduler = Scheduler(self.limits, cache, StepCost(guess or token_seconds))
         self.token_seconds = token_seconds
         self.now = 0.0
         self.durations = []
         self.submitted = 0
+        self.set_aside = False
 
     def submit(self, prompt, new=1):
         self.submitted += 1
@@ -35,7 +36,9 @@ class Simulation:
         plan = scheduler.plan()
         chunks = [chunk for _, chunk in plan.work]
         assert chunks or not (scheduler.running or scheduler.waiting)
-        assert streams & set(scheduler.running) <= {sequence for sequence, _ in plan.work}
+        left_out = streams & set(scheduler.running) - {sequence for sequence, _ in plan.work}
+        assert not left_out or (self.limits.takes_turns and not self.set_aside and not plan.load.streams)
+        self.set_aside = bool(left_out)
         assert len({chunk.sequence_id for chunk in chunks}) == len(chunks) <= self.limits.slots
         assert sum(len(chunk.tokens) for chunk in chunks) <= self.limits.max_batch
 
@@ -109,6 +112,32 @@ def test_a_long_prompt_that_came_with_a_stream_soon_takes_small_chunks():
     simulation.submit(5000)
     loads = [simulation.step().load for _ in range(30)]
     assert max(load.prompt_tokens for load in loads[10:]) == SMALLEST_CHUNK
+
+
+@pytest.mark.parametrize(("depth", "apart"), [(100, False), (MOST_FOREIGN_CELLS, True)])
+def test_a_prompt_takes_turns_with_streams_that_hold_many_cells(depth, apart):
+    simulation = Simulation(takes_turns=True)
+    streams = [simulation.submit(depth, 5000) for _ in range(2)]
+    while streams[-1].generated < 20:
+        simulation.step()
+    prompt, began, token_times, mixed = simulation.submit(3000), simulation.now, [], set()
+    while prompt.room:
+        load = simulation.step().load
+        mixed |= {bool(load.streams)} if load.prompt_tokens else set()
+        token_times += [simulation.now] if load.streams else []
+    assert mixed == {not apart}
+    assert max(np.diff([began, *token_times])) < 0.12
+
+
+def test_a_prompt_joins_streams_whose_cells_it_shares():
+    simulation = Simulation(takes_turns=True)
+    shared = np.full(3 * MOST_FOREIGN_CELLS, 7, np.int32)
+    first, second = (Sequence(Prompt.raw(np.append(shared, [end] * 20)), 100) for end in (1, 2))
+    simulation.scheduler.submit(first)
+    while first.generated < 20:
+        simulation.step()
+    simulation.scheduler.submit(second)
+    assert [sequence for sequence, _ in simulation.step().work] == [first, second]
 
 
 def test_a_short_prompt_passes_more_long_ones_than_there_are_slots():

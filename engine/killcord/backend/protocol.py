@@ -72,6 +72,7 @@ class BackendInfo:
     chat_template: str | None
     guessed_token_seconds: float  # what a prompt token costs, until steps have been timed
     embedding: Embedding | None = None
+    mixing_is_dear: bool = False  # in a batch of unequal chunks, every token passes the cells of all
     shortlists: bool = False  # `shortlist` may be used
     filler_ids: Sequence[int] = ()  # none, or MOST_FILLERS beyond `sequence_ids`, to round batches up with
 

@@ -8,7 +8,7 @@ Between calls:
 """
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from killcord.cache.checkpoints import Checkpoints
@@ -128,6 +128,9 @@ class PrefixCache:
     def id_of(self, sequence: Sequence) -> int:
         return self._entries[sequence].sequence_id
 
+    def cells_of(self, running: Iterable[Sequence]) -> int:
+        return self.ledger.union({self.id_of(sequence): sequence.computed for sequence in running})
+
     def next_stop(self, sequence: Sequence) -> int:
         """A chunk must end here at the latest, since state can be saved only between steps."""
         return min(self._entries[sequence].stops, default=sequence.length)
@@ -177,7 +180,7 @@ class PrefixCache:
             self.shelf.evict_checkpoints([placed])
 
     def status(self) -> CacheStatus:
-        running = self.ledger.union({entry.sequence_id: entry.held for entry in self._running})
+        running = self.cells_of(self._running.values())
         return CacheStatus(
             running_tokens=running,
             cached_tokens=self.ledger.used - running,

@@ -32,6 +32,7 @@ class Limits:
     whole_prompts: bool = False  # an embedding cannot be computed in chunks
     interruptible: bool = False
     draft_batch: int = 0  # the most tokens in a batch with drafts
+    takes_turns: bool = False  # a mixed batch can cost more than its streams and prompts apart
     shortlists: bool = False
     filler_ids: abc.Sequence[int] = ()
 
@@ -44,26 +45,36 @@ class Pacer:
         self._batches = [*range(limits.max_batch // TILE * TILE, 0, -TILE), 48, 32, 24, SMALLEST_CHUNK]
         self._prompt_lead = 0.0  # seconds that prompts have had beyond their share
         self._calm_until = 0.0
-        self._gathering = False
+        self._has_streams = False
+        self._gathering = False  # no stream is under way yet
+        self._seconds_aside = 0.0  # of the streams that wait for this step
+        self._streams_turn = False
 
     def begin_step(self, streams: list[Sequence], oldest_prompt: Sequence | None) -> None:
-        """Prompts have the step to themselves if there is no stream, or none that is under way yet."""
+        self._has_streams = bool(streams)
+        self._streams_turn, self._seconds_aside = bool(streams and self._seconds_aside), 0
         self._gathering = oldest_prompt is not None and all(
             stream.generated <= _GATHERING_STEPS
             and abs(stream.arrived_at - oldest_prompt.arrived_at) <= self._limits.step_seconds
             for stream in streams
         )
 
+    def set_streams_aside(self, load: Load) -> None:
+        """They get the next step to themselves, and the two together last as long as one would have."""
+        self._seconds_aside = self._stream_seconds(load)
+
     def may_prefill(self, pressing: bool) -> bool:
-        return self._gathering or self._prompt_lead <= (_BURST_SECONDS if pressing else 0)
+        within_share = self._gathering or self._prompt_lead <= (_BURST_SECONDS if pressing else 0)
+        return within_share and not self._streams_turn
 
     @property
     def may_run_long(self) -> bool:
-        return self._limits.interruptible and self.clock >= self._calm_until
+        return self._limits.interruptible and not self._has_streams and self.clock >= self._calm_until
 
     def chunk_size(self, start: int, wanted: int, load: Load) -> int:
         """How many of the wanted tokens from `start` on may join a step that has this load."""
-        seconds = max(self._limits.step_seconds, 2 * self._stream_seconds(load))
+        on_streams = self._stream_seconds(load) + self._seconds_aside
+        seconds = max(self._limits.step_seconds, 2 * on_streams) - self._seconds_aside
         for batch in self._batches:
             size = min(wanted, batch - load.tokens)
             if self._gathering and batch < TILE:
@@ -79,7 +90,7 @@ class Pacer:
     def record(self, plan: Plan, seconds: float) -> None:
         """Before the plan's sequences have advanced."""
         self.clock += seconds
-        if self._gathering or not plan.load.streams:
+        if self._gathering or not self._has_streams:
             self._prompt_lead = 0
         else:
             on_streams = seconds * min(1, self._stream_seconds(plan.load) / self.cost.seconds(plan.load))

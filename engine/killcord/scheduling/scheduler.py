@@ -1,6 +1,7 @@
 """Decides what each step computes.
 
 - Every stream advances in every step. Prompts fill the rest of its time, or else drafts may.
+- Where streams and prompts would slow each other down in one batch, they take turns instead.
 - Short prompts go first, but the oldest is passed over only a few times in a row.
 - A sequence takes a slot only when its prompt's turn comes, so long prompts cannot sit on them all.
 - A prompt whose prefix another is computing waits for that, and gives it its turn.
@@ -8,7 +9,7 @@
 """
 
 from bisect import insort
-from collections import Counter, abc
+from collections import abc
 from itertools import count
 from operator import attrgetter
 
@@ -16,18 +17,18 @@ from killcord.backend.protocol import Chunk
 from killcord.cache.matching import Offer
 from killcord.cache.prefixes import PrefixCache
 from killcord.scheduling.cost import Load, StepCost
-from killcord.scheduling.drafts import MOST_DRAFTING, Drafter
-from killcord.scheduling.lookup import Guess
 from killcord.scheduling.pacing import SHORT_PROMPT, Limits, Pacer
-from killcord.scheduling.padding import Padder
 from killcord.scheduling.plan import Plan, Work
+from killcord.scheduling.riders import Riders
 from killcord.scheduling.sequence import Sequence
 from killcord.scheduling.shortlisting import Shortlisting
 
 MOST_PASSES = 3
 _HEADROOM = 32  # cells for each running sequence, so that admitting one does not at once pause another
 _MOST_REFUSALS = 16  # in one step, so that a long queue before a full pool does not slow the streams
-_DRAFT_SLOWDOWN = 4  # what drafts may always do to a step's time, since a slow model gains the most by them
+# In a mixed batch, CPU attention takes every token past the cells of all. Beyond this many cells that
+# the prompt does not share, that costs more than a second pass through the weights.
+MOST_FOREIGN_CELLS = 1024
 
 _arrival = attrgetter("arrival")
 
@@ -39,9 +40,8 @@ class Scheduler:
         self.cache = cache
         self._limits = limits
         self._pacer = Pacer(limits, cost)
-        self._drafter = Drafter()
+        self._riders = Riders(limits, lambda cells: cache.fits(self.running, spare=cells))
         self._shortlisting = Shortlisting(limits.shortlists)
-        self._padder = Padder()
         self._arrivals = count()
         self._passes = 0
 
@@ -102,16 +102,12 @@ class Scheduler:
         if oldest:
             load = self._add_prompts(sizes, load, oldest)
         seconds = self._pacer.cost.seconds(load)
-        is_long = (
-            not streams
-            and self._pacer.may_run_long
-            and len(sizes) == 1
-            and seconds > self._limits.step_seconds
-        )
+        is_long = self._pacer.may_run_long and len(sizes) == 1 and seconds > self._limits.step_seconds
         shortlists = self._shortlisting.wanted_for([s for s, size in sizes.items() if size == s.pending])
-        guesses = {} if load.prompt_tokens or shortlists else self._guesses(streams)
-        drafts = self._drafts(guesses, load, seconds)
-        fillers = self._fillers(streams) if load.tokens + drafts.total() == len(streams) else None
+        guesses = {} if load.prompt_tokens or shortlists else self._riders.guesses(streams)
+        drafts = self._riders.drafts(guesses, load.streams, seconds)
+        plain = load.tokens + drafts.total() == load.streams == len(streams)
+        fillers = self._riders.fillers(streams) if plain else None
         self.cache.make_room(load.tokens + drafts.total() + len(fillers or ()))
         for sequence, size in drafts.items():
             sequence.draft(guesses[sequence], size)
@@ -123,11 +119,8 @@ class Scheduler:
 
     def commit(self, plan: Plan, seconds: float, sampled: abc.Mapping[Sequence, list[int]]) -> None:
         """Record that the plan was computed in `seconds`, and the tokens that it gave."""
-        drafted = sum(work.drafted for work in plan.work)
-        if plan.guesses:
-            self._drafter.learn(plan.load.streams, drafted, seconds / plan.expected_seconds)
+        self._riders.learn(plan, seconds)
         self._pacer.record(plan, seconds)
-        self._padder.learn(0 if plan.fillers is None else len(plan.work), bool(plan.fillers), seconds)
         for work in plan.work:
             sequence, tokens = work.sequence, sampled.get(work.sequence, [])
             # A drafted token was right if the sampler went on past it.
@@ -137,26 +130,6 @@ class Scheduler:
                 sequence.append(tokens, plan.guesses.get(sequence))
             if work.drafted:
                 self.cache.counts.update(drafted_tokens=work.drafted, accepted_tokens=work.drafted - wrong)
-
-    def _guesses(self, streams: list[Sequence]) -> dict[Sequence, Guess]:
-        if len(streams) > MOST_DRAFTING or not self._limits.draft_batch:
-            return {}
-        return {sequence: guess for sequence in streams if (guess := sequence.guess())}
-
-    def _drafts(self, guesses: dict[Sequence, Guess], load: Load, seconds: float) -> Counter[Sequence]:
-        if not guesses:
-            return Counter()
-        slowest = max(_DRAFT_SLOWDOWN, self._limits.step_seconds / seconds)
-        drafts = self._drafter.choose(guesses, load.streams, self._limits.draft_batch, slowest)
-        return drafts if drafts and self.cache.fits(self.running, spare=drafts.total()) else Counter()
-
-    def _fillers(self, streams: list[Sequence]) -> list[Chunk] | None:
-        if not self._limits.filler_ids or any(sequence.seeded for sequence in streams):
-            return None
-        ids = self._limits.filler_ids[: self._padder.fillers_for(len(streams))]
-        if ids and not self.cache.fits(self.running, spare=len(ids)):
-            return None
-        return [Chunk(sequence_id, 0, streams[0].tokens[:1], 1, 1) for sequence_id in ids]
 
     def _enqueue(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=_arrival)
@@ -201,11 +174,17 @@ class Scheduler:
                     continue
             start = computes.computed
             size = wanted = min(end, self._next_stop(computes)) - start
+            if size <= 0 or computes in sizes:
+                continue
+            if load.streams and not first and self._better_apart(sizes, computes):
+                self._pacer.set_streams_aside(load)
+                sizes.clear()
+                load = Load()
             if not sizes and self._pacer.may_run_long and sequence is min(prompts, key=_rank):
                 size = min(size, self._limits.max_batch)
             elif not self._limits.whole_prompts:
                 size = self._pacer.chunk_size(start, size, load)
-            if size > 0 and computes not in sizes:
+            if size > 0:
                 sizes[computes] = size
                 load = load.with_prompt(start, size)
                 first = first or sequence
@@ -214,6 +193,11 @@ class Scheduler:
         if first:
             self._passes = 0 if first is oldest else self._passes + 1
         return load
+
+    def _better_apart(self, streams: abc.Iterable[Sequence], prompt: Sequence) -> bool:
+        if not self._limits.takes_turns:
+            return False
+        return self.cache.cells_of([*streams, prompt]) - prompt.computed > MOST_FOREIGN_CELLS
 
     def _next_stop(self, sequence: Sequence) -> int:
         # Logits depend a little on a batch's shape. A repeat of this request will compute only its last

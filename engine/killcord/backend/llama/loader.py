@@ -88,6 +88,7 @@ class LlamaLoader:
                 chat_template=model.chat_template,
                 guessed_token_seconds=2 * llama_cpp.llama_model_n_params(model.handle) / _GUESSED_FLOPS,
                 embedding=Embedding(dimensions, *tokenizer.wrapping()) if model.embeds else None,
+                mixing_is_dear=not model.on_gpu and not model.stateful,
                 shortlists=top_k.was_accepted(),
             )
             return (LlamaEmbedder if model.embeds else LlamaBackend)(

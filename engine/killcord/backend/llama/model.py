@@ -105,11 +105,13 @@ class LlamaModel:
         return not self.embeds and self._metadata("general.architecture") not in _UNFORKABLE
 
     @property
+    def stateful(self) -> bool:
+        recurrent = llama_cpp.llama_model_is_recurrent(self.handle)
+        return bool(recurrent or llama_cpp.llama_model_is_hybrid(self.handle))
+
+    @property
     def attends_to_everything(self) -> bool:
-        stateful = llama_cpp.llama_model_is_recurrent(self.handle) or llama_cpp.llama_model_is_hybrid(
-            self.handle
-        )
-        return not stateful and not self.window
+        return not self.stateful and not self.window
 
     @property
     def kv_values_per_token(self) -> int:
