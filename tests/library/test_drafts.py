@@ -54,6 +54,29 @@ async def test_limits_stops_and_logprobs_hold_inside_a_draft_also_in_a_small_poo
     assert await choices(True) == await choices(False)
 
 
+@pytest.mark.parametrize("limit", [*range(100, 106), 1000])
+async def test_drafts_hold_under_a_grammar_that_forces_tokens(limit):
+    """What is forced is now as in the prompt, so as drafted, and now not."""
+    words = PASSAGE.replace(".", "").lower().split()
+    prompt = "".join(f"{word}<{'and' if index % 4 else 'ant'}>" for index, word in enumerate(words))
+
+    async def reply(drafts):
+        backend = ScriptedBackend(prompt, drafts=drafts, step_seconds=0.0005)
+        async with killcord.open_engine(backend) as engine:
+            output = killcord.Regex("([^<]+<and>)+")
+            result = await collect(engine.complete(prompt, output=output, max_tokens=limit, temperature=0))
+            totals = engine.status().totals
+            assert (totals.drafted_tokens > totals.accepted_tokens > 20) == drafts
+            # The cells hold the tokens that were given, and no wrong guess.
+            backend.reply = None
+            after = await collect(engine.complete(prompt + result.text, max_tokens=20, temperature=0))
+        return result.text, result.usage.completion_tokens, after.text
+
+    drafted = await reply(True)
+    assert drafted == await reply(False)
+    assert prompt.replace("<ant>", "<and>").startswith(drafted[0])
+
+
 async def test_the_distribution_is_unchanged():
     """The model says "a" nine times in ten. Accepting or dropping guesses unfairly would shift that."""
 
@@ -94,7 +117,7 @@ async def test_where_there_are_no_drafts(backend, settings, options):
     ids=["cheap", "linear", "a cliff", "always wrong"],
 )
 def test_the_length_follows_measured_cost_and_acceptance(right, slowdown, sizes):
-    sequence = Sequence(Prompt.raw(np.arange(200, dtype=np.int32) % 100), 100, drafts=True)
+    sequence = Sequence(Prompt.raw(np.arange(200, dtype=np.int32) % 100), 100)
     sequence.computed = sequence.length - 1
     drafter, guess, chosen = Drafter(), sequence.guess(), []
     for _ in range(60):
@@ -105,7 +128,7 @@ def test_the_length_follows_measured_cost_and_acceptance(right, slowdown, sizes)
 
 
 def test_one_streams_draft_does_not_slow_a_crowd():
-    sequence = Sequence(Prompt.raw(np.arange(200, dtype=np.int32) % 100), 100, drafts=True)
+    sequence = Sequence(Prompt.raw(np.arange(200, dtype=np.int32) % 100), 100)
     sequence.computed = sequence.length - 1
     assert not Drafter().choose({sequence: sequence.guess()}, streams=16, most=64, slowest=30)
 

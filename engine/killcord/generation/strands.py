@@ -48,7 +48,6 @@ def make_strand(
         namespace,
         repeatable=seeded or request.temperature == 0,
         seeded=seeded,
-        drafts=guide is None,
         shortlist_suffices=guide is None and sampler.shortlist_suffices,
     )
     continuer = Continuer(sampler, guide, tokenizer.end_tokens, cause)

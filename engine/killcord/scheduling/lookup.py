@@ -44,3 +44,5 @@ class Lookup:
         for matched, right in enumerate(outcomes, guess.matched):
             kind = bisect_right(_MATCHES, matched) - 1
             self._odds[kind] += _MEMORY * (right - self._odds[kind])
+            if not right:
+                return

@@ -123,8 +123,8 @@ class Scheduler:
         self._pacer.record(plan, seconds)
         for work in plan.work:
             sequence, tokens = work.sequence, sampled.get(work.sequence, [])
-            # A drafted token was right if the sampler went on past it.
-            wrong = work.drafted - max(0, len(tokens) - 1) if work.drafted else 0
+            # The last token stays pending even if it was drafted, since its logits are yet to be used.
+            wrong = work.drafted and work.drafted - sequence.drafted_right(tokens[:-1][: work.drafted])
             self.cache.advance(sequence, len(work.chunk.tokens) - wrong, discarded=wrong)
             if tokens:
                 sequence.append(tokens, plan.guesses.get(sequence))

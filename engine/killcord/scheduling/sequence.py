@@ -20,7 +20,6 @@ class Sequence:
         namespace: Hashable = "",
         repeatable: bool = False,
         seeded: bool = False,
-        drafts: bool = False,
         shortlist_suffices: bool = False,
     ) -> None:
         self.prompt = prompt
@@ -32,7 +31,6 @@ class Sequence:
         self.prompt_length = self.length = len(prompt.tokens)
         self._bytes = bytearray(4 * (self.length + max_new_tokens))  # which can be searched without a copy
         self._buffer = np.frombuffer(self._bytes, np.int32)
-        self._drafts = drafts and not seeded
         self.lookup = Lookup()
         self._buffer[: self.length] = prompt.tokens
         self.computed = 0
@@ -67,7 +65,7 @@ class Sequence:
         return len(self._buffer) - self.length
 
     def guess(self) -> Guess | None:
-        return self.lookup.guess(self._bytes, self.length) if self._drafts and self.pending == 1 else None
+        return None if self.seeded or self.pending > 1 else self.lookup.guess(self._bytes, self.length)
 
     def draft(self, guess: Guess, count: int) -> None:
         """Write guessed tokens past the end. Where the guess runs into itself, it repeats."""
@@ -75,6 +73,11 @@ class Sequence:
 
     def with_draft(self, count: int) -> Tokens:
         return self._buffer[: self.length + count]
+
+    def drafted_right(self, tokens: list[int]) -> int:
+        """How many of these, from the first on, the draft has too."""
+        misses = np.flatnonzero(self._buffer[self.length : self.length + len(tokens)] != tokens)
+        return int(misses[0]) if len(misses) else len(tokens)
 
     def append(self, tokens: list[int], guess: Guess | None = None) -> None:
         if guess:  # Even one that was not drafted shows how good guesses are.

@@ -15,7 +15,7 @@ from killcord.worker.job import Update
 
 @dataclass(frozen=True, slots=True)
 class Continuer:
-    """Samples the next token, and more while a draft holds. A guided sequence has no drafts."""
+    """Samples the next token, and more while a draft holds."""
 
     sampler: Sampler
     guide: Guide | None
@@ -25,21 +25,24 @@ class Continuer:
     def __call__(self, rows: Rows, sequence: Sequence) -> Update:
         """There is a row for the sequence as it is, and one more for each drafted token."""
         samples: list[Sample] = []
-        for drafted, row in enumerate(rows.logits):
-            context = sequence.with_draft(drafted)
-            if samples and (samples[-1].token != context[-1] or samples[-1].token in self.end_tokens):
-                break
-            if rows.tokens is None:
-                samples.append(self.sampler.sample(row, context, self.guide))
-            else:
-                samples.append(self.sampler.sample_shortlist(row, rows.tokens[drafted]))
-        if self.guide and samples[0].token not in self.end_tokens:
-            samples += map(Sample, self.guide.after(samples[0].token)[: sequence.room - 1])
-        if samples[-1].token in self.end_tokens:
-            return Update(samples, "end_of_turn", released=True)
-        if len(samples) == sequence.room:
-            return Update(samples, self.cause_when_full, released=True)
-        return Update(samples)
+        while True:
+            samples += self._draw(rows, len(samples), sequence)[: sequence.room - len(samples)]
+            if samples[-1].token in self.end_tokens:
+                return Update(samples, "end_of_turn", released=True)
+            if len(samples) == sequence.room:
+                return Update(samples, self.cause_when_full, released=True)
+            tokens = [sample.token for sample in samples]
+            if len(tokens) >= len(rows.logits) or sequence.drafted_right(tokens) < len(tokens):
+                return Update(samples)
+
+    def _draw(self, rows: Rows, index: int, sequence: Sequence) -> list[Sample]:
+        """A token, and any that are certain to follow it."""
+        if rows.tokens is not None:
+            return [self.sampler.sample_shortlist(rows.logits[index], rows.tokens[index])]
+        sample = self.sampler.sample(rows.logits[index], sequence.with_draft(index), self.guide)
+        if self.guide and sample.token not in self.end_tokens:
+            return [sample, *map(Sample, self.guide.after(sample.token))]
+        return [sample]
 
 
 def normalised(rows: Rows, _: Sequence) -> Update:
