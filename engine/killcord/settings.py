@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from killcord.checks import not_integer, not_number, not_text
+from killcord.checks import not_flag, not_integer, not_number, not_text
 from killcord.errors import InvalidSettings
 from killcord.observer import Observer
 from killcord.progress import Progress
@@ -50,6 +50,9 @@ class Settings:
             "threads": self.threads is not None and not_integer(self.threads, 1, 512),
             "gpu_layers": self.gpu_layers is not None and not_integer(self.gpu_layers, -1, 2**30),
             "kv_type": self.kv_type not in get_args(KVType) and f"must be one of {get_args(KVType)}",
+            "flash_attention": self.flash_attention is not None and not_flag(self.flash_attention),
+            "device_sampling": self.device_sampling is not None and not_flag(self.device_sampling),
+            "drafts": not_flag(self.drafts),
             "chat_template": self.chat_template is not None and not_text(self.chat_template),
             "checkpoint_step": not_integer(self.checkpoint_step, 1),
             "checkpoint_bytes": self.checkpoint_bytes is not None and not_integer(self.checkpoint_bytes, 0),

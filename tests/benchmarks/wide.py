@@ -4,6 +4,7 @@ Run it on a quiet machine: uv run python tests/benchmarks/wide.py LLAMA_SERVER [
 """
 
 import random
+import re
 import socket
 import statistics
 import subprocess
@@ -114,7 +115,7 @@ async def at_once(work, inputs):
 async def posting_seconds(url, bodies, expected):
     async def post(body):
         async with http.stream("POST", url, json=body) as response:
-            assert expected in await response.aread(), response.text[-400:]
+            assert re.search(expected, await response.aread()), response.text[-400:]
 
     async with httpx.AsyncClient(timeout=900) as http:
         return await at_once(post, bodies)
@@ -134,7 +135,9 @@ async def rate(server, prompts, tokens):
     count = "output_tokens" if path in ("/v1/responses", "/v1/messages") else "completion_tokens"
     fields = SAMPLING | {"stream": True, "stream_options": {"include_usage": True}}
     bodies = [BODIES[path](text, tokens) | fields for text in prompts]
-    return len(prompts) * tokens / await posting_seconds(url + path, bodies, f'"{count}":{tokens}'.encode())
+    return (
+        len(prompts) * tokens / await posting_seconds(url + path, bodies, rf'"{count}":{tokens}\b'.encode())
+    )
 
 
 async def streams(name, sides, count, tokens=96, rounds=5):
@@ -174,7 +177,7 @@ async def interfaces(sides):
 
 async def prompts(sides):
     async def first_token(url, text):
-        return await posting_seconds(url + CHAT, [BODIES[CHAT](text, 1)], b'"completion_tokens":1')
+        return await posting_seconds(url + CHAT, [BODIES[CHAT](text, 1)], rb'"completion_tokens":1\b')
 
     cases = {f"{SMOLLM}:Q8_0": {100: 9, 7000: 2}, "llama-1b:Q4_0": {1000: 3}, "hybrid-93m:Q8_0": {30_000: 2}}
     for name, rounds_by_size in cases.items():

@@ -11,6 +11,7 @@ from killcord import CompletionRequest
 from killcord.backend.llama.loader import LlamaLoader
 from killcord.chat.layout import Prompt
 from killcord.scheduling.drafts import Drafter
+from killcord.scheduling.lookup import Guess, Lookup
 from killcord.scheduling.sequence import Sequence
 from killcord.testing import ScriptedBackend
 from support.engines import HI, Gate, collect, until
@@ -125,6 +126,13 @@ def test_the_length_follows_measured_cost_and_acceptance(right, slowdown, sizes)
         drafter.learn(1, drafted, slowdown(drafted))
         sequence.lookup.learn(guess, [right] * (1 + drafted * right))
     assert Counter(chosen[30:]).most_common(1)[0][0] in sizes
+
+
+def test_what_follows_a_wrong_guess_says_nothing_of_the_odds():
+    brief, long, guess = Lookup(), Lookup(), Guess(0, 3)
+    brief.learn(guess, [True, False])
+    long.learn(guess, [True, False, False, True, False, False])
+    assert brief.chances(guess, 10) == long.chances(guess, 10)
 
 
 def test_one_streams_draft_does_not_slow_a_crowd():

@@ -126,7 +126,9 @@ async def test_a_bad_prompt_never_reaches_the_backend(prompt):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"slots": 0}, {"slots": 257}, {"ctx": 99, "kv_tokens": 10}, {"kv_type": "q3"}]
+    "settings",
+    [{"slots": 0}, {"slots": 257}, {"ctx": 99, "kv_tokens": 10}, {"kv_type": "q3"}]
+    + [{switch: "off"} for switch in ("flash_attention", "device_sampling", "drafts")],
 )
 async def test_a_bad_setting_is_refused_by_name(settings):
     with pytest.raises(killcord.InvalidSettings, match=next(iter(settings))):

@@ -5,12 +5,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import killcord
+from killcord.backend.llama.context import LlamaBackend
 from killcord.cache.prefixes import Memory, PrefixCache
 from killcord.chat.layout import Prompt
 from killcord.scheduling.cost import TILE, StepCost
 from killcord.scheduling.pacing import SMALLEST_CHUNK, Limits
 from killcord.scheduling.scheduler import MOST_FOREIGN_CELLS, MOST_PASSES, Scheduler
 from killcord.scheduling.sequence import Sequence
+from support.engines import collect
 
 
 class Simulation:
@@ -106,12 +109,22 @@ def test_only_a_stream_that_is_under_way_holds_prompts_to_short_steps(head_start
     assert max(batches) < TILE if head_start else batches == {TILE}
 
 
-def test_a_long_prompt_that_came_with_a_stream_soon_takes_small_chunks():
+def test_questions_on_one_long_prefix_start_together():
+    simulation, shared = Simulation(token_seconds=0.002), np.full(2000, 7, np.int32)
+    questions = [Sequence(Prompt.raw(np.append(shared, [end] * 30)), 100) for end in range(10, 20)]
+    for question in questions:
+        simulation.scheduler.submit(question)
+    while not questions[-1].generated:
+        simulation.step()
+    assert questions[0].generated <= 7
+
+
+def test_a_long_prompt_that_came_with_a_stream_takes_small_chunks():
     simulation = Simulation(token_seconds=0.05)
     simulation.submit(10, 1000)
     simulation.submit(5000)
     loads = [simulation.step().load for _ in range(30)]
-    assert max(load.prompt_tokens for load in loads[10:]) == SMALLEST_CHUNK
+    assert max(load.prompt_tokens for load in loads[1:]) == SMALLEST_CHUNK
 
 
 @pytest.mark.parametrize(("depth", "apart"), [(100, False), (MOST_FOREIGN_CELLS, True)])
@@ -127,6 +140,25 @@ def test_a_prompt_takes_turns_with_streams_that_hold_many_cells(depth, apart):
         token_times += [simulation.now] if load.streams else []
     assert mixed == {not apart}
     assert max(np.diff([began, *token_times])) < 0.12
+
+
+async def test_a_real_engine_on_the_cpu_takes_turns(tiny_model, monkeypatch):
+    def step(backend, chunks, step=LlamaBackend.step):
+        batches.append([len(chunk.tokens) for chunk in chunks])
+        return step(backend, chunks)
+
+    batches = []
+    monkeypatch.setattr(LlamaBackend, "step", step)
+    async with (
+        killcord.open_engine(tiny_model("tiny-llama"), drafts=False) as engine,
+        engine.complete("a" * (MOST_FOREIGN_CELLS + 1), ignore_eos=True, max_tokens=7000) as stream,
+    ):
+        await stream.receive()
+        batches.clear()
+        await collect(engine.complete("b" * 300, max_tokens=1))
+        assert engine.status().running == 1
+    assert {len(batch) for batch in batches} == {1}
+    assert max(batches) > [1]
 
 
 def test_a_prompt_joins_streams_whose_cells_it_shares():

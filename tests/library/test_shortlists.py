@@ -1,5 +1,7 @@
 """Sampling on the device, which llama.cpp's CPU backend can do too."""
 
+from contextlib import closing
+
 import pytest
 import trio
 
@@ -88,3 +90,18 @@ async def test_a_few_streams_keep_whole_rows_for_their_drafts():
         await collect(engine.chat(HI))
         assert engine.status().totals.accepted_tokens > 0
     assert watched.shortlisted == 0
+
+
+async def test_a_stream_that_outlives_the_crowd_drafts_only_once_rows_are_whole_again():
+    watched = Watched(ScriptedBackend("ab" * 400, drafts=True, step_seconds=0.001))
+    requests = [killcord.CompletionRequest(str(index), max_tokens=4 * PATIENCE) for index in range(CROWD)]
+    async with killcord.open_engine(watched, device_sampling=True) as engine:
+        *_, last = await collect(engine.group([*requests, killcord.CompletionRequest("last")]))
+        assert engine.status().totals.accepted_tokens > 100
+    assert (last.text, watched.shortlisted > PATIENCE) == ("ab" * 400, True)
+
+
+def test_too_few_slots_for_a_crowd_cost_no_memory_for_shortlists(tiny_model):
+    settings = killcord.Settings(slots=4, device_sampling=True)
+    with closing(LlamaLoader(tiny_model("tiny-llama")).load(settings, lambda progress: None)) as backend:
+        assert not backend.info.shortlists

@@ -15,6 +15,7 @@ Logits = NDArray[np.float32]
 After = Literal["nothing", "marker", "text"]
 
 SHORTLIST = 128  # above the top-k that any common model recommends
+SMALLEST_CROWD = 9  # streams, for shortlists to pay
 MOST_FILLERS = 3
 
 

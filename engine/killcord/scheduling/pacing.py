@@ -4,7 +4,8 @@
 - While there are streams, prompts get half of the time, after a burst for short or overdue ones.
 - A long prompt gets only a quarter in its first second, when a client that gives up is likeliest to,
   and three quarters once its client has shown that it waits.
-- Requests that arrive together start together: the first streams do not yet hold the others back.
+- Requests that arrive together, with little left to compute, start together: the first streams do not
+  yet hold the others back.
 """
 
 from collections import abc
@@ -50,13 +51,15 @@ class Pacer:
         self._seconds_aside = 0.0  # of the streams that wait for this step
         self._streams_turn = False
 
-    def begin_step(self, streams: list[Sequence], oldest_prompt: Sequence | None) -> None:
+    def begin_step(
+        self, streams: list[Sequence], oldest_prompt: Sequence | None, left_of: abc.Callable[[Sequence], int]
+    ) -> None:
         self._has_streams = bool(streams)
         self._streams_turn, self._seconds_aside = bool(streams and self._seconds_aside), 0
-        self._gathering = oldest_prompt is not None and all(
-            stream.generated <= _GATHERING_STEPS
-            and abs(stream.arrived_at - oldest_prompt.arrived_at) <= self._limits.step_seconds
-            for stream in streams
+        self._gathering = not streams or (
+            oldest_prompt is not None
+            and all(self._came_together(stream, oldest_prompt) for stream in streams)
+            and left_of(oldest_prompt) <= _GATHERING_STEPS * TILE
         )
 
     def set_streams_aside(self, load: Load) -> None:
@@ -90,7 +93,7 @@ class Pacer:
     def record(self, plan: Plan, seconds: float) -> None:
         """Before the plan's sequences have advanced."""
         self.clock += seconds
-        if self._gathering or not self._has_streams:
+        if self._gathering:
             self._prompt_lead = 0
         else:
             on_streams = seconds * min(1, self._stream_seconds(plan.load) / self.cost.seconds(plan.load))
@@ -99,6 +102,10 @@ class Pacer:
             self._prompt_lead = max(0, self._prompt_lead + charge - on_streams)
         if not any(work.drafted for work in plan.work):
             self.cost.learn(plan.load, seconds)
+
+    def _came_together(self, stream: Sequence, prompt: Sequence) -> bool:
+        just_begun = stream.generated <= _GATHERING_STEPS
+        return just_begun and abs(stream.arrived_at - prompt.arrived_at) <= self._limits.step_seconds
 
     def _price(self, prompt: Sequence) -> float:
         """The seconds that streams get for each one that is spent on this prompt."""

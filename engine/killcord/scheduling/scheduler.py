@@ -1,6 +1,6 @@
 """Decides what each step computes.
 
-- Every stream advances in every step. Prompts fill the rest of its time, or else drafts may.
+- A step advances all streams. Prompts fill the rest of its time, or else drafts may.
 - Where streams and prompts would slow each other down in one batch, they take turns instead.
 - Short prompts go first, but the oldest is passed over only a few times in a row.
 - A sequence takes a slot only when its prompt's turn comes, so long prompts cannot sit on them all.
@@ -98,7 +98,7 @@ class Scheduler:
         load = Load(
             streams=sum(sizes.values()), stream_depth=sum(s.computed * size for s, size in sizes.items())
         )
-        self._pacer.begin_step(streams, oldest)
+        self._pacer.begin_step(streams, oldest, self._left_now)
         if oldest:
             load = self._add_prompts(sizes, load, oldest)
         seconds = self._pacer.cost.seconds(load)
@@ -193,6 +193,11 @@ class Scheduler:
         if first:
             self._passes = 0 if first is oldest else self._passes + 1
         return load
+
+    def _left_now(self, sequence: Sequence) -> int:
+        if sequence not in self.running:
+            sequence.expected_cached = self.cache.offer(sequence).length
+        return _left(sequence)
 
     def _better_apart(self, streams: abc.Iterable[Sequence], prompt: Sequence) -> bool:
         if not self._limits.takes_turns:

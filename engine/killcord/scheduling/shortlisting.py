@@ -6,7 +6,7 @@ has held.
 
 from collections.abc import Collection
 
-from killcord.scheduling.drafts import MOST_DRAFTING
+from killcord.backend.protocol import SMALLEST_CROWD
 from killcord.scheduling.sequence import Sequence
 
 PATIENCE = 16  # steps
@@ -22,7 +22,7 @@ class Shortlisting:
         """To be asked once for each step, with the sequences that it is to give a token."""
         if not (self._possible and all(sequence.shortlist_suffices for sequence in sampled)):
             self._on, self._steps_in_vain = False, 0
-        elif self._on == (len(sampled) > MOST_DRAFTING):  # Fewer may draft, which needs whole rows.
+        elif self._on == (len(sampled) >= SMALLEST_CROWD):  # Fewer may draft, which needs whole rows.
             self._steps_in_vain = 0
         else:
             self._steps_in_vain += 1

@@ -13,7 +13,7 @@ from killcord.backend.llama.logs import captured_errors
 from killcord.backend.llama.model import LlamaModel, first_cause
 from killcord.backend.llama.shortlists import DeviceTopK
 from killcord.backend.llama.threads import ThreadGovernor
-from killcord.backend.protocol import MOST_FILLERS, SHORTLIST, BackendInfo, Embedding
+from killcord.backend.protocol import MOST_FILLERS, SHORTLIST, SMALLEST_CROWD, BackendInfo, Embedding
 from killcord.errors import ModelError
 from killcord.models import LocalModel, find_model
 from killcord.progress import Report
@@ -60,8 +60,7 @@ class LlamaLoader:
             threads = settings.threads or machine.cores()
             top_k = DeviceTopK()
             resources.callback(top_k.free)
-            wanted = model.all_on_gpu if settings.device_sampling is None else settings.device_sampling
-            shortlists = wanted and not model.embeds and tokenizer.size > SHORTLIST
+            shortlists = _wants_shortlists(model, settings) and tokenizer.size > SHORTLIST
             context, pool = _open_context(model, settings, threads, top_k if shortlists else None)
             resources.callback(llama_cpp.llama_free, context)
             governor = (
@@ -96,6 +95,12 @@ class LlamaLoader:
             )
 
 
+def _wants_shortlists(model: LlamaModel, settings: Settings) -> bool:
+    """They cost three more rows of logits for each sequence id."""
+    asked = model.all_on_gpu if settings.device_sampling is None else settings.device_sampling
+    return asked and not model.embeds and settings.slots >= SMALLEST_CROWD
+
+
 def _open_context(
     model: LlamaModel, settings: Settings, threads: int, top_k: DeviceTopK | None
 ) -> tuple[llama_cpp.llama_context_p, int]:
@@ -126,7 +131,7 @@ def _open_context(
 
 
 def _sequence_ids(model: LlamaModel, slots: int, pool: int) -> int:
-    """Each id that no slot needs can keep a conversation. It costs two rows of logits, and any state."""
+    """Each id that no slot needs can keep a conversation. It costs rows of logits, and any state."""
     if not model.can_fork:
         return slots + 1
     own_bytes = model.state_bytes + 2 * model.window * model.kv_values_per_token

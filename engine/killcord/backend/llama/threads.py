@@ -10,8 +10,9 @@ from collections.abc import Callable
 import psutil
 
 _WINDOW_SECONDS = 0.25  # the system counts CPU time in ticks of 10 ms
-_PAUSE_SECONDS = 0.05
-_RETRY_SECONDS = 5.0  # a neighbour of low priority takes only the cores that we have left to it
+_PAUSE_SECONDS = 0.2
+_FORGETTING_SECONDS = 5.0
+_WINDOWS_TO_RETRY = 20  # a neighbour of low priority takes only the cores that we have left to it
 
 
 def others_cpu_seconds() -> float:
@@ -26,19 +27,20 @@ class ThreadGovernor:
         self._most = self._threads = most
         self._cpus = cpus
         self._others_seconds = others_seconds
-        self._window_start = self._others_before = self._retry_at = 0.0
+        self._window_start = self._others_before = 0.0
+        self._windows = 0
         self._step_end = -math.inf
 
     def threads_for_step(self, now: float) -> int:
-        # What others did while we had nothing to do says little about what they will leave us.
-        resumed = now - self._step_end > _PAUSE_SECONDS
-        if resumed or now - self._window_start >= _WINDOW_SECONDS:
+        pause = now - self._step_end
+        if pause > _PAUSE_SECONDS or now - self._window_start >= _WINDOW_SECONDS:
             others = self._others_seconds()
-            if not resumed:
+            self._windows += 1
+            if pause > _FORGETTING_SECONDS or self._windows > _WINDOWS_TO_RETRY:
+                self._threads, self._windows = self._most, 0
+            elif pause <= _PAUSE_SECONDS:  # What others did in a pause says little of what they leave us.
                 free = self._cpus - (others - self._others_before) / (now - self._window_start)
                 self._threads = min(self._most, max(1, round(free)))
-            if now >= self._retry_at:
-                self._threads, self._retry_at = self._most, now + _RETRY_SECONDS
             self._window_start, self._others_before = now, others
         return self._threads
 
