@@ -10,7 +10,7 @@ from killcord.backend.llama.context import LlamaBackend
 from killcord.cache.prefixes import Memory, PrefixCache
 from killcord.chat.layout import Prompt
 from killcord.scheduling.cost import TILE, StepCost
-from killcord.scheduling.pacing import SMALLEST_CHUNK, Limits
+from killcord.scheduling.pacing import SLOW_CHUNK, Limits
 from killcord.scheduling.scheduler import MOST_FOREIGN_CELLS, MOST_PASSES, Scheduler
 from killcord.scheduling.sequence import Sequence
 from support.engines import collect
@@ -81,6 +81,15 @@ def test_a_slow_model_keeps_the_smallest_chunk(token_seconds):
     assert [simulation.step().load.prompt_tokens for _ in range(5)] == [TILE] * 5
 
 
+def test_a_prompt_beside_a_stream_keeps_to_the_target_where_its_tokens_are_dear():
+    simulation = Simulation(token_seconds=0.0015)
+    simulation.submit(10, 10_000)
+    for _ in range(20):
+        simulation.step()
+    simulation.finish(simulation.submit(7000))
+    assert max(simulation.durations[40:]) < 0.11
+
+
 def test_a_long_prompts_share_of_the_time_grows_with_its_age():
     def streams_share(seconds):
         began, generated = simulation.now, stream.generated
@@ -124,7 +133,7 @@ def test_a_long_prompt_that_came_with_a_stream_takes_small_chunks():
     simulation.submit(10, 1000)
     simulation.submit(5000)
     loads = [simulation.step().load for _ in range(30)]
-    assert max(load.prompt_tokens for load in loads[1:]) == SMALLEST_CHUNK
+    assert max(load.prompt_tokens for load in loads[1:]) == SLOW_CHUNK
 
 
 @pytest.mark.parametrize(("depth", "apart"), [(100, False), (MOST_FOREIGN_CELLS, True)])

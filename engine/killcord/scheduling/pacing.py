@@ -16,7 +16,8 @@ from killcord.scheduling.plan import Plan
 from killcord.scheduling.sequence import Sequence
 
 SHORT_PROMPT = 128
-SMALLEST_CHUNK = 16  # beside streams; with none it is a tile, so that a slow model keeps its prefill speed
+# Beside streams, where no batch fits the time: a slow model is to keep some of its prefill speed.
+SLOW_CHUNK = 16
 
 _BURST_SECONDS = 0.5
 _YOUNG_SECONDS = 1.0
@@ -43,7 +44,7 @@ class Pacer:
         self.clock = 0.0  # seconds of computing
         self.cost = cost
         self._limits = limits
-        self._batches = [*range(limits.max_batch // TILE * TILE, 0, -TILE), 48, 32, 24, SMALLEST_CHUNK]
+        self._batches = [*range(limits.max_batch // TILE * TILE, 0, -TILE), 48, 32, 24, 16, 12, 8]
         self._prompt_lead = 0.0  # seconds that prompts have had beyond their share
         self._calm_until = 0.0
         self._has_streams = False
@@ -84,7 +85,7 @@ class Pacer:
                 break
             if size > 0 and self.cost.seconds(load.with_prompt(start, size)) <= seconds:
                 return size
-        floor = max(SMALLEST_CHUNK - load.prompt_tokens, TILE - load.tokens if self._gathering else 0)
+        floor = max(SLOW_CHUNK - load.prompt_tokens, TILE - load.tokens if self._gathering else 0)
         return min(wanted, floor, self._limits.max_batch - load.tokens)
 
     def interrupted(self) -> None:
