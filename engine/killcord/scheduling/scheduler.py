@@ -134,7 +134,12 @@ class Scheduler:
     def _enqueue(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=_arrival)
         self.cache.enter(sequence)
-        sequence.expected_cached = self.cache.offer(sequence).length
+        self._renew_offer(sequence)
+
+    def _renew_offer(self, waiting: Sequence) -> Offer:
+        offer = self.cache.offer(waiting)
+        waiting.expected_cached = offer.length
+        return offer
 
     def _clear_way_for(self, overdue: Sequence) -> None:
         """Those who came after it was refused for lack of room may use the room, but only until it fits."""
@@ -165,8 +170,7 @@ class Scheduler:
             if sequence not in self.running:
                 if refusals >= _MOST_REFUSALS or len(self.running) == self._limits.slots:
                     continue
-                offer = self.cache.offer(sequence)
-                sequence.expected_cached = offer.length
+                offer = self._renew_offer(sequence)
                 if leader := self.cache.leader_of(offer):
                     computes, end = leader, offer.promised
                 elif not self._admit(sequence, offer):
@@ -196,7 +200,7 @@ class Scheduler:
 
     def _left_now(self, sequence: Sequence) -> int:
         if sequence not in self.running:
-            sequence.expected_cached = self.cache.offer(sequence).length
+            self._renew_offer(sequence)
         return _left(sequence)
 
     def _better_apart(self, streams: abc.Iterable[Sequence], prompt: Sequence) -> bool:
