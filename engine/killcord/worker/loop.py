@@ -131,6 +131,10 @@ class Worker:
             while step := self._next_step():
                 self._outbox.send_unless_next_step_fits(step.plan.expected_seconds, len(step.jobs))
                 self._compute(step)
+        except EngineUnavailable as error:  # The backend says that it cannot go on.
+            logger.error("%s", error)
+            with self._lock:
+                self._ended = str(error)
         except Exception as error:
             logger.exception("The worker thread failed.")
             with self._lock:
@@ -178,6 +182,8 @@ class Worker:
                 self._count_waste(step)
         except StepInterrupted:
             return  # It left no trace, and the next plan knows why.
+        except EngineUnavailable:
+            raise
         except Exception as error:
             logger.exception("The backend failed in a step.")
             # llama.cpp moves recurrent states about in a step, those of sequences outside it too.
@@ -222,7 +228,7 @@ class Worker:
         try:
             carry_out(step.plan.operations, self._backend, self._on_saved)
         except Exception as error:
-            if self._memory_in_doubt:
+            if self._memory_in_doubt or isinstance(error, EngineUnavailable):
                 raise
             logger.exception("The backend failed to rearrange its memory, so the cache is emptied.")
             self._memory_in_doubt = True
