@@ -1,7 +1,7 @@
 """The contract between the engine and a model. tests/test_backend_contract.py holds backends to it."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -46,6 +46,9 @@ class Tokenizer(Protocol):
     def piece(self, token: int) -> bytes:
         """What the token adds to the output: not always whole characters, and nothing if it is invisible."""
 
+    def wrapping(self) -> tuple[list[int], list[int]]:
+        """The tokens that the model expects before and after a plain text."""
+
 
 @dataclass(frozen=True, slots=True)
 class Embedding:
@@ -76,6 +79,10 @@ class BackendInfo:
     mixing_is_dear: bool = False  # in a batch of unequal chunks, every token passes the cells of all
     shortlists: bool = False  # `shortlist` may be used
     filler_ids: Sequence[int] = ()  # none, or MOST_FILLERS beyond `sequence_ids`, to round batches up with
+    # The model's own temperature, top_k, top_p, min_p and repeat_penalty, within a request's ranges,
+    # and repeat_window: how many of the latest tokens are penalised, or -1 for all.
+    sampling: Mapping[str, float] = field(default_factory=dict)
+    suppressed_tokens: Sequence[int] = ()  # never to be sampled
 
 
 class Chunk(NamedTuple):

@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -57,6 +57,8 @@ class ScriptedBackend:
         chat_template: str | None = CHATML,
         adds_bos: bool = False,
         dimensions: int | None = None,
+        sampling: Mapping[str, float] | None = None,
+        suppressed_tokens: Sequence[int] = (),
     ) -> None:
         self.reply = reply
         self.step_seconds = step_seconds
@@ -73,6 +75,8 @@ class ScriptedBackend:
         self._chat_template = chat_template
         self._interrupt = threading.Event()
         self._embedding = Embedding(dimensions, (), ()) if dimensions else None
+        self._sampling = dict(sampling or {})
+        self._suppressed_tokens = tuple(suppressed_tokens)
         self._kind = memory
         self._sequence_ids = sequence_ids
         self._scripts: dict[int, list[int]] = {}
@@ -98,6 +102,8 @@ class ScriptedBackend:
             guessed_token_seconds=max(self.token_seconds, 1e-5),
             embedding=self._embedding,
             shortlists=bool(settings.device_sampling) and not self._embedding,
+            sampling=self._sampling,
+            suppressed_tokens=self._suppressed_tokens,
         )
         self.memory = ScriptedMemory(self._kind, self.info.kv_tokens, self.info.sequence_ids)
         return self
