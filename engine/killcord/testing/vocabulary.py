@@ -57,6 +57,9 @@ class ScriptedTokenizer:
     def piece(self, token: int) -> bytes:
         return self._pieces[token] if token < len(self._pieces) else b""
 
+    def wrapping(self) -> tuple[list[int], list[int]]:
+        return [] if self.added_bos is None else [self.added_bos], []
+
     def token_for(self, piece: bytes) -> int:
         if piece not in self._tokens:
             if len(self._pieces) == self.size:
