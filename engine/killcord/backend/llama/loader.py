@@ -11,6 +11,7 @@ from killcord.backend.llama.context import LlamaBackend
 from killcord.backend.llama.embedding import LlamaEmbedder
 from killcord.backend.llama.logs import captured_errors
 from killcord.backend.llama.model import LlamaModel, first_cause
+from killcord.backend.llama.recommendations import recommended_sampling
 from killcord.backend.llama.shortlists import DeviceTopK
 from killcord.backend.llama.threads import ThreadGovernor
 from killcord.backend.protocol import MOST_FILLERS, SHORTLIST, SMALLEST_CROWD, BackendInfo, Embedding
@@ -57,6 +58,8 @@ class LlamaLoader:
             tokenizer = model.tokenizer()
             if tokenizer is None or not (model.generates_text or model.embeds):
                 raise ModelError(f"{local.name} ({model.description}) neither generates text nor embeds it")
+            if len(suppressed := model.suppressed_tokens) == tokenizer.size:
+                raise ModelError(f"{local.name} suppresses every token of its vocabulary")
             threads = settings.threads or machine.cores()
             top_k = DeviceTopK()
             resources.callback(top_k.free)
@@ -89,6 +92,8 @@ class LlamaLoader:
                 embedding=Embedding(dimensions, *tokenizer.wrapping()) if model.embeds else None,
                 mixing_is_dear=not model.on_gpu and not model.stateful,
                 shortlists=top_k.was_accepted(),
+                sampling=recommended_sampling(local.name, model.metadata),
+                suppressed_tokens=suppressed,
             )
             return (LlamaEmbedder if model.embeds else LlamaBackend)(
                 context, tokenizer, info, top_k, governor, resources.pop_all()

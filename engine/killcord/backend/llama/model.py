@@ -78,9 +78,16 @@ class LlamaModel:
             return None
         if kind != llama_cpp.LLAMA_VOCAB_TYPE_WPM:
             return LlamaTokenizer(vocab)
-        strips = self._metadata(STRIP_ACCENTS_KEY) or self._metadata("tokenizer.ggml.normalizer.lowercase")
-        longest_word = int(self._metadata("killcord.tokenizer.max_word_chars") or _LONGEST_WORD)
+        strips = self.metadata(STRIP_ACCENTS_KEY) or self.metadata("tokenizer.ggml.normalizer.lowercase")
+        longest_word = int(self.metadata("killcord.tokenizer.max_word_chars") or _LONGEST_WORD)
         return WordPieceTokenizer(vocab, strips != "false", longest_word)
+
+    @property
+    def suppressed_tokens(self) -> tuple[int, ...]:
+        """llama.cpp has dropped the ids that are not in the vocabulary."""
+        vocab, count = llama_cpp.llama_model_get_vocab(self.handle), ctypes.c_int32()
+        tokens = llama_cpp.llama_vocab_get_suppress_tokens(vocab, ctypes.pointer(count))
+        return tuple(sorted({tokens[index] for index in range(count.value)})) if tokens else ()
 
     @property
     def generates_text(self) -> bool:
@@ -102,7 +109,7 @@ class LlamaModel:
 
     @property
     def can_fork(self) -> bool:
-        return not self.embeds and self._metadata("general.architecture") not in _UNFORKABLE
+        return not self.embeds and self.metadata("general.architecture") not in _UNFORKABLE
 
     @property
     def stateful(self) -> bool:
@@ -131,13 +138,13 @@ class LlamaModel:
         receptance = int(self._own("wkv.head_size") or 0) * llama_cpp.llama_model_n_embd(self.handle)
         return int(4 * llama_cpp.llama_model_n_layer(self.handle) * (recurrent + receptance))
 
-    def _own(self, key: str) -> str:
-        return self._metadata(f"{self._metadata('general.architecture')}.{key}")
-
-    def _metadata(self, key: str) -> str:
+    def metadata(self, key: str) -> str:
         buffer = ctypes.create_string_buffer(256)
         llama_cpp.llama_model_meta_val_str(self.handle, key.encode(), buffer, len(buffer))
         return buffer.value.decode(errors="replace")
+
+    def _own(self, key: str) -> str:
+        return self.metadata(f"{self.metadata('general.architecture')}.{key}")
 
 
 def first_cause(errors: list[str]) -> str:

@@ -10,7 +10,7 @@ from killcord.models.source import Source
 from killcord.progress import Report
 
 # Raise it with every change to what an import writes: cached imports are then rebuilt.
-VERSION = 1
+VERSION = 2
 
 _WRITABLE_QUANTS = ("F32", "F16", "BF16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0")
 

@@ -6,6 +6,7 @@ import numpy as np
 from gguf import GGUFWriter
 
 from killcord.models.importer.checkpoint import Checkpoint
+from killcord.models.importer.generation import describe_sampling
 from killcord.models.importer.layout import Count, Dimensions, Epsilon, Expected, match_tensors
 from killcord.models.importer.rope import Rope
 from killcord.models.importer.tensors import StoredTensor, Tensor
@@ -68,6 +69,7 @@ class Llama:
         writer.add_layer_norm_rms_eps(config.rms_norm_eps)
         self._rope.describe(writer)
         self._vocabulary.describe(writer)
+        describe_sampling(self._checkpoint, writer)
 
     def ignores(self, stored_name: str) -> bool:
         # Old checkpoints hold the rotary frequencies, which transformers too computes afresh.
