@@ -91,6 +91,8 @@ class HostedModel:
             yield await self._loaded()
         finally:
             self._users.remove(user)
+            if not self._users:
+                self._unload_if_spent()
             self._watch_idleness()
 
     async def unload(self) -> None:
@@ -105,6 +107,7 @@ class HostedModel:
         raise self._remains()
 
     async def _loaded(self) -> Engine:
+        self._unload_if_spent()
         if self.state == "unloading":
             await self.unload()
         if self._stay is None:
@@ -139,6 +142,13 @@ class HostedModel:
         stay.gone.set()
         if stay.engine:
             logger.info("%s is unloaded.", self.name)
+
+    def _unload_if_spent(self) -> None:
+        """A stalled engine has requests in a step, and may come back. One that failed them all will not."""
+        if (stay := self._stay) and stay.engine:
+            status = stay.engine.status()
+            if status.problem and not status.running:
+                stay.scope.cancel()
 
     def _watch_idleness(self) -> None:
         if self._stay and self._stay.engine:

@@ -8,6 +8,8 @@ class KillcordError(Exception):
 class ModelError(KillcordError):
     """The model cannot be found, downloaded, imported or loaded."""
 
+    without_paths: str | None = None  # the message as a client may see it, where it can be put so
+
 
 class InvalidSettings(KillcordError, ValueError):
     """The engine cannot be opened with these settings."""
@@ -30,7 +32,7 @@ class QueueFull(KillcordError):
 
 
 class EngineUnavailable(KillcordError):
-    """The engine is closed, or its backend has stopped answering."""
+    """The engine is closed, its backend has stopped answering, or its model's file was written to."""
 
 
 class GenerationFailed(KillcordError):

@@ -30,9 +30,8 @@ def failure_of(error: Exception) -> Failure:
         case UnknownModel():
             return Failure(404, "model_not_found", str(error), "model")
         case killcord.ModelError():  # Its message has paths of this machine.
-            return Failure(
-                503, "load_failed", "the model could not be loaded; the server's log has the cause"
-            )
+            cause = error.without_paths or "the server's log has the cause"
+            return Failure(503, "load_failed", f"the model could not be loaded: {cause}")
         case HTTPException(code=int(status)):
             return Failure(status, error.name.lower().replace(" ", "_"), error.description or error.name)
     return Failure(500, "internal_error", "the server failed; its log has the details")

@@ -10,6 +10,7 @@ import llama_cpp
 import numpy as np
 
 from killcord.backend.llama.batch import Batch
+from killcord.backend.llama.files import ModelFiles
 from killcord.backend.llama.outputs import view_rows
 from killcord.backend.llama.shortlists import DeviceTopK, read_shortlists
 from killcord.backend.llama.threads import ThreadGovernor
@@ -28,6 +29,7 @@ class LlamaBackend:
         info: BackendInfo,
         top_k: DeviceTopK,
         governor: ThreadGovernor | None,
+        files: ModelFiles,
         resources: ExitStack,
     ) -> None:
         self.info = info
@@ -36,6 +38,7 @@ class LlamaBackend:
         self._top_k = top_k
         self._governor = governor
         self._threads = llama_cpp.llama_n_threads(context)
+        self._files = files
         self._resources = resources
         self._memory = llama_cpp.llama_get_memory(context)
         self._most_outputs = llama_cpp.llama_n_seq_max(context)
@@ -47,6 +50,7 @@ class LlamaBackend:
         self._libc = ctypes.CDLL("msvcrt" if sys.platform == "win32" else None)
         asks = ctypes.cast(self._libc.strlen, llama_cpp.ggml_abort_callback)
         llama_cpp.llama_set_abort_callback(context, asks, ctypes.cast(self._interrupt, ctypes.c_void_p))
+        files.on_write = lambda: self.set_interrupt(True)  # The system holds a writer back for only so long.
 
     def step(self, chunks: Sequence[Chunk]) -> Logits:
         self._top_k.detach(self._context)
@@ -117,7 +121,8 @@ class LlamaBackend:
         if self._governor and (threads := self._governor.threads_for_step(time.monotonic())) != self._threads:
             llama_cpp.llama_set_n_threads(self._context, threads, threads)
             self._threads = threads
-        code = llama_cpp.llama_decode(self._context, self._batch.fill(chunks, all_outputs))
+        with self._files.unchanged():
+            code = llama_cpp.llama_decode(self._context, self._batch.fill(chunks, all_outputs))
         if self._governor:
             self._governor.step_ended(time.monotonic())
         if code == _ABORTED:

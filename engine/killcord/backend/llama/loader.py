@@ -3,20 +3,23 @@
 import os
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 
 import llama_cpp
 
 from killcord.backend.llama import machine
 from killcord.backend.llama.context import LlamaBackend
 from killcord.backend.llama.embedding import LlamaEmbedder
+from killcord.backend.llama.files import ModelFiles
 from killcord.backend.llama.logs import captured_errors
 from killcord.backend.llama.model import LlamaModel, first_cause
 from killcord.backend.llama.recommendations import recommended_sampling
 from killcord.backend.llama.shortlists import DeviceTopK
 from killcord.backend.llama.threads import ThreadGovernor
 from killcord.backend.protocol import MOST_FILLERS, SHORTLIST, SMALLEST_CROWD, BackendInfo, Embedding
-from killcord.errors import ModelError
+from killcord.errors import EngineUnavailable, ModelError
 from killcord.models import LocalModel, find_model
+from killcord.models.gguf_files import part_names
 from killcord.progress import Report
 from killcord.settings import DEFAULT_TOKENS, MAX_SEQUENCES, KVType, Settings
 
@@ -52,52 +55,65 @@ class LlamaLoader:
 
     def load(self, settings: Settings, report: Report) -> LlamaBackend:
         local = self.model if isinstance(self.model, LocalModel) else find_model(self.model, report)
-        with ExitStack() as resources:
-            model = LlamaModel(local.name, local.path, settings.gpu_layers, report)
+        paths = [local.path.with_name(name) for name in part_names(local.path.name)]
+        try:
+            return _load(local.name, paths, settings, report)
+        except (ModelError, EngineUnavailable) as cause:
+            error = ModelError(message := str(cause))
+            for path in paths:
+                message = message.replace(str(path), "the model's file")
+            error.without_paths = message
+            raise error from None
+
+
+def _load(name: str, paths: list[Path], settings: Settings, report: Report) -> LlamaBackend:
+    with ExitStack() as resources:
+        files = ModelFiles(paths)
+        resources.callback(files.close)
+        with files.unchanged():
+            model = LlamaModel(name, files, settings.gpu_layers, report)
             resources.callback(model.close)
-            tokenizer = model.tokenizer()
-            if tokenizer is None or not (model.generates_text or model.embeds):
-                raise ModelError(f"{local.name} ({model.description}) neither generates text nor embeds it")
-            if len(suppressed := model.suppressed_tokens) == tokenizer.size:
-                raise ModelError(f"{local.name} suppresses every token of its vocabulary")
-            threads = settings.threads or machine.cores()
-            top_k = DeviceTopK()
-            resources.callback(top_k.free)
-            shortlists = _wants_shortlists(model, settings) and tokenizer.size > SHORTLIST
-            context, pool = _open_context(model, settings, threads, top_k if shortlists else None)
-            resources.callback(llama_cpp.llama_free, context)
-            governor = (
-                None if settings.threads or model.all_on_gpu else ThreadGovernor(threads, machine.cpus())
-            )
-            ids = llama_cpp.llama_n_seq_max(context) - _filler_count(model, settings.slots)
-            dimensions = llama_cpp.llama_model_n_embd_out(model.handle)
-            device = "GPU" if model.on_gpu else "CPU"
-            info = BackendInfo(
-                name=local.name,
-                description=f"{model.description} on the {device}, {threads} threads, {settings.kv_type} KV",
-                trained_ctx=min(model.context_length, llama_cpp.llama_n_ctx_seq(context)),
-                kv_tokens=pool,
-                max_batch=llama_cpp.llama_n_batch(context),
-                sequence_ids=ids,
-                filler_ids=range(ids, llama_cpp.llama_n_seq_max(context)),
-                can_fork=model.can_fork,
-                # An interrupt spoils recurrent state, also that of sequences outside the step.
-                interruptible=not (model.on_gpu or model.embeds) and model.attends_to_everything,
-                draft_batch=ids if model.attends_to_everything else 0,
-                needs_checkpoints=not model.attends_to_everything and not model.embeds,
-                window=model.window,
-                spare_bytes=machine.spare_memory(model.mapped_bytes),
-                chat_template=model.chat_template,
-                guessed_token_seconds=2 * llama_cpp.llama_model_n_params(model.handle) / _GUESSED_FLOPS,
-                embedding=Embedding(dimensions, *tokenizer.wrapping()) if model.embeds else None,
-                mixing_is_dear=not model.on_gpu and not model.stateful,
-                shortlists=top_k.was_accepted(),
-                sampling=recommended_sampling(local.name, model.metadata),
-                suppressed_tokens=suppressed,
-            )
-            return (LlamaEmbedder if model.embeds else LlamaBackend)(
-                context, tokenizer, info, top_k, governor, resources.pop_all()
-            )
+        tokenizer = model.tokenizer()
+        if tokenizer is None or not (model.generates_text or model.embeds):
+            raise ModelError(f"{name} ({model.description}) neither generates text nor embeds it")
+        if len(suppressed := model.suppressed_tokens) == tokenizer.size:
+            raise ModelError(f"{name} suppresses every token of its vocabulary")
+        threads = settings.threads or machine.cores()
+        top_k = DeviceTopK()
+        resources.callback(top_k.free)
+        shortlists = _wants_shortlists(model, settings) and tokenizer.size > SHORTLIST
+        context, pool = _open_context(model, settings, threads, top_k if shortlists else None)
+        resources.callback(llama_cpp.llama_free, context)
+        governor = None if settings.threads or model.all_on_gpu else ThreadGovernor(threads, machine.cpus())
+        ids = llama_cpp.llama_n_seq_max(context) - _filler_count(model, settings.slots)
+        dimensions = llama_cpp.llama_model_n_embd_out(model.handle)
+        device = "GPU" if model.on_gpu else "CPU"
+        info = BackendInfo(
+            name=name,
+            description=f"{model.description} on the {device}, {threads} threads, {settings.kv_type} KV",
+            trained_ctx=min(model.context_length, llama_cpp.llama_n_ctx_seq(context)),
+            kv_tokens=pool,
+            max_batch=llama_cpp.llama_n_batch(context),
+            sequence_ids=ids,
+            filler_ids=range(ids, llama_cpp.llama_n_seq_max(context)),
+            can_fork=model.can_fork,
+            # An interrupt spoils recurrent state, also that of sequences outside the step.
+            interruptible=not (model.on_gpu or model.embeds) and model.attends_to_everything,
+            draft_batch=ids if model.attends_to_everything else 0,
+            needs_checkpoints=not model.attends_to_everything and not model.embeds,
+            window=model.window,
+            spare_bytes=machine.spare_memory(model.mapped_bytes),
+            chat_template=model.chat_template,
+            guessed_token_seconds=2 * llama_cpp.llama_model_n_params(model.handle) / _GUESSED_FLOPS,
+            embedding=Embedding(dimensions, *tokenizer.wrapping()) if model.embeds else None,
+            mixing_is_dear=not model.on_gpu and not model.stateful,
+            shortlists=top_k.was_accepted(),
+            sampling=recommended_sampling(name, model.metadata),
+            suppressed_tokens=suppressed,
+        )
+        return (LlamaEmbedder if model.embeds else LlamaBackend)(
+            context, tokenizer, info, top_k, governor, files, resources.pop_all()
+        )
 
 
 def _wants_shortlists(model: LlamaModel, settings: Settings) -> bool:

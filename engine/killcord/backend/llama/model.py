@@ -2,10 +2,10 @@
 
 import ctypes
 import os
-from pathlib import Path
 
 import llama_cpp
 
+from killcord.backend.llama.files import ModelFiles
 from killcord.backend.llama.logs import captured_errors
 from killcord.backend.llama.tokenizer import LlamaTokenizer
 from killcord.backend.llama.wordpiece import STRIP_ACCENTS_KEY, WordPieceTokenizer
@@ -19,31 +19,34 @@ _POOLINGS = ("1", "2", "3")  # mean, first token, last token
 
 
 class LlamaModel:
-    def __init__(self, name: str, path: Path, gpu_layers: int | None, report: Report) -> None:
+    def __init__(self, name: str, files: ModelFiles, gpu_layers: int | None, report: Report) -> None:
         stopped: list[BaseException] = []
 
         def on_progress(fraction: float, _: object) -> bool:
             try:
-                report(Progress(f"Loading {name}", int(fraction * size), size))
+                files.check(afresh=True)
+                report(Progress(f"Loading {name}", int(fraction * files.size), files.size))
             except BaseException as reason:  # It cannot be raised through llama.cpp's frames.
                 stopped.append(reason)
             return not stopped
 
-        size = path.stat().st_size
         params = llama_cpp.llama_model_default_params()
         params.n_gpu_layers = -1 if gpu_layers is None else gpu_layers
+        if not files.mapped:
+            params.load_mode, params.lazy_mode = llama_cpp.LLAMA_LOAD_MODE_NONE, llama_cpp.LLAMA_LAZY_MODE_OFF
         overrides = (llama_cpp.llama_model_kv_override * 2)()  # an empty key ends the list
         overrides[0].tag, overrides[0].key = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_BOOL, STRIP_ACCENTS_KEY.encode()
         params.kv_overrides = overrides
         params.progress_callback = llama_cpp.llama_progress_callback(on_progress)
         with captured_errors() as errors:
             llama_cpp.llama_backend_init()
-            handle = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
+            handle = llama_cpp.llama_model_load_from_file(os.fsencode(files.first), params)
         if stopped:
             raise stopped[0]
         if not handle:
-            raise ModelError(f"cannot load {path}: {first_cause(errors)}")
+            raise ModelError(f"cannot load {files.first}: {first_cause(errors)}")
         self.handle = handle
+        self._mapped = files.mapped
         self.on_gpu = params.n_gpu_layers != 0 and llama_cpp.llama_supports_gpu_offload()
         # The output layer counts as one more.
         self.all_on_gpu = self.on_gpu and not 0 <= params.n_gpu_layers <= llama_cpp.llama_model_n_layer(
@@ -101,7 +104,7 @@ class LlamaModel:
 
     @property
     def mapped_bytes(self) -> int:
-        return 0 if self.on_gpu else int(llama_cpp.llama_model_size(self.handle))
+        return int(llama_cpp.llama_model_size(self.handle)) if self._mapped and not self.on_gpu else 0
 
     @property
     def window(self) -> int:
