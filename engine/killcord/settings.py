@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+from killcord.chat.template import not_chat_template
 from killcord.checks import not_flag, not_integer, not_number, not_text
 from killcord.errors import InvalidSettings
 from killcord.observer import Observer
@@ -53,7 +54,8 @@ class Settings:
             "flash_attention": self.flash_attention is not None and not_flag(self.flash_attention),
             "device_sampling": self.device_sampling is not None and not_flag(self.device_sampling),
             "drafts": not_flag(self.drafts),
-            "chat_template": self.chat_template is not None and not_text(self.chat_template),
+            "chat_template": self.chat_template is not None
+            and (not_text(self.chat_template) or not_chat_template(self.chat_template)),
             "checkpoint_step": not_integer(self.checkpoint_step, 1),
             "checkpoint_bytes": self.checkpoint_bytes is not None and not_integer(self.checkpoint_bytes, 0),
             "step_seconds": not_number(self.step_seconds, 0.001, 3600),

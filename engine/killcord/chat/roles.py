@@ -31,9 +31,19 @@ class Roles:
         self._leading_system = keeps("system", [], ["user"])
         self._later_system = keeps("system", ["system", "user", "assistant"], ["user"])
         self._drops_tool = keeps("tool", ["user", "assistant"], ["user"]) is False
+        try:
+            self._drops_user = not template.writes_the_question()
+        except InvalidRequest:  # It may need options, and tells each request what is wrong.
+            self._drops_user = False
 
     def fit(self, conversation: Sequence[Message], *, results_have_a_place: bool) -> list[Message]:
         """System text that has no place of its own joins a neighbouring turn, so it stays where it was."""
+        if self._drops_user:
+            raise InvalidRequest(
+                "the model's chat template never writes the user's message: "
+                "ask for a completion, or give a working one with --chat-template",
+                "messages",
+            )
         fitted: list[Message] = []
         pending: Message | None = None
         for index, message in enumerate(conversation):

@@ -1,6 +1,7 @@
 """A model's Jinja chat template, run in a sandbox with the helpers that published templates expect."""
 
 import json
+import reprlib
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
@@ -12,6 +13,8 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from killcord.errors import InvalidRequest, ModelError
+
+_PROBE = "killcordprobe"  # one word, which no filter breaks up
 
 
 class _GenerationTag(Extension):
@@ -59,3 +62,27 @@ class ChatTemplate:
             raise InvalidRequest(
                 f"the model's chat template refuses these messages: {error}", "messages"
             ) from None
+
+    def writes_the_question(self) -> bool:
+        """In the simplest chat that it takes. If it takes none, this raises the first refusal."""
+        question = {"role": "user", "content": _PROBE}
+        refusals = []
+        for messages in ([question], [{"role": "system", "content": "Be brief."}, question]):
+            try:
+                return _PROBE in self.render(messages, datetime.min).lower()
+            except InvalidRequest as refusal:
+                refusals.append(refusal)
+        raise refusals[0]
+
+
+def not_chat_template(source: str) -> str | None:
+    if not source.strip():
+        return "is empty"
+    try:
+        if ChatTemplate(source, "<s>", "</s>").writes_the_question():
+            return None
+    except (ModelError, InvalidRequest) as error:
+        return f"cannot write a plain chat: {error}"
+    if "{" not in source:
+        return f"must be the text of a Jinja template, not a name or a path: {reprlib.repr(source.strip())}"
+    return "never writes the user's message"
