@@ -100,7 +100,8 @@ def test_past_arguments_that_are_no_json_object_are_shown_as_they_were(arguments
     ],
 )
 def test_switches_reach_the_template(options, expected):
-    assert Rig("{{ enable_thinking }},{{ reasoning_effort }},{{ mood }}").text(**options) == expected
+    rig = Rig("{{ messages[0].content }}|{{ enable_thinking }},{{ reasoning_effort }},{{ mood }}")
+    assert rig.text(**options).partition("|")[2] == expected
 
 
 @own_templates

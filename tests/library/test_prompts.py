@@ -114,9 +114,9 @@ async def test_jinja_typed_into_a_message_is_not_run():
 
 
 async def test_a_broken_template_is_refused_at_the_start_and_the_model_is_freed():
-    backend = ScriptedBackend()
+    backend = ScriptedBackend(chat_template="{% if %}")
     with pytest.raises(killcord.ModelError, match="not valid Jinja"):
-        await collect(killcord.open_engine(backend, chat_template="{% if %}"))
+        await collect(killcord.open_engine(backend))
     assert backend.closed
 
 
