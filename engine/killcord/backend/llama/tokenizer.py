@@ -9,7 +9,12 @@ from killcord.backend.protocol import After, Marker
 
 _INVISIBLE = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
 _SPECIAL = _INVISIBLE | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
-_LEAD = "\x01"  # merges with nothing
+# Characters that merge with nothing, to take the space that a tokenizer puts before a text.
+_LEAD = "\x01"
+_UNIGRAM_LEAD = "\U0010fffd"  # Their normalisers drop control characters, but not those for private use.
+# How a unigram vocabulary begins a run of one character depends on where it ends. It does not recurse,
+# so it can take at once the most that an embedding model reads: 8,192 tokens of 16 characters.
+_UNIGRAM_STRETCH = 2**17
 
 
 class LlamaTokenizer:
@@ -39,13 +44,16 @@ class LlamaTokenizer:
 
         # SentencePiece puts a space before the text and after each marker; BPE at most before the text.
         adds_space = b"".join(map(self.piece, self._tokenize("a"))) == b" a"
-        is_bpe = llama_cpp.llama_vocab_type(vocab) == llama_cpp.LLAMA_VOCAB_TYPE_BPE
+        kind = llama_cpp.llama_vocab_type(vocab)
+        is_bpe, is_unigram = kind == llama_cpp.LLAMA_VOCAB_TYPE_BPE, kind == llama_cpp.LLAMA_VOCAB_TYPE_UGM
         self._unwanted_space = {"text", "marker" if is_bpe else "text"} if adds_space else set()
-        self._lead_length = len(self._tokenize(_LEAD)) if adds_space else 0
+        self.stretch = _UNIGRAM_STRETCH if is_unigram else None
+        self._lead = _UNIGRAM_LEAD if is_unigram else _LEAD
+        self._lead_length = len(self._tokenize(self._lead)) if adds_space else 0
 
     def encode(self, text: str, after: After) -> list[int]:
         if after in self._unwanted_space:
-            return self._tokenize(_LEAD + text)[self._lead_length :]
+            return self._tokenize(self._lead + text)[self._lead_length :]
         return self._tokenize(text)
 
     def piece(self, token: int) -> bytes:
@@ -65,7 +73,8 @@ class LlamaTokenizer:
     def _tokenize(self, text: str, add_special: bool = False) -> list[int]:
         data = text.encode()
         # A token for each byte at worst, where a space may first become the three bytes of U+2581.
-        room = 3 * len(data) + 8
+        # Rounded up, since ctypes takes longer to make an array type than a short text to tokenise.
+        room = 1 << (3 * len(data) + 8).bit_length()
         tokens = (llama_cpp.llama_token * room)()
         count = llama_cpp.llama_tokenize(self._vocab, data, len(data), tokens, room, add_special, False)
         if count < 0:
