@@ -1,9 +1,12 @@
 """Where a conversation's messages lie among the tokens of its prompt."""
 
 import json
+from array import array
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from io import StringIO
 from itertools import accumulate
 
 from killcord.backend.protocol import Marker, Tokens
@@ -12,6 +15,8 @@ from killcord.chat.messages import Message
 _TAIL = 48  # characters by which a content is still found when the template has cut its start
 _NEAR = 256  # more characters than a template writes between two parts of a turn
 _TRIES = 64
+_BLOCK = 4096  # characters for one search, during which no other thread runs
+_MOST_MISSES = 2**14  # blocks searched in vain, after which no search goes beyond its first
 _LONG_INSERT = 400  # characters
 _LOOSE_END = 4  # last tokens of a raw prompt, which may be tokenised differently once more text follows
 
@@ -46,35 +51,66 @@ class Landmarks:
     calls: tuple[str, ...] = ()  # each one's name and arguments
 
 
+class _Search:
+    """Finds parts of a prompt in linear time, however many of them the template has changed."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self._misses = 0
+
+    def find(self, part: str, start: int, last: int | None = None) -> int:
+        """A long part is known by its two ends. It begins at `last` at the latest."""
+        text, head, tail = self.text, part[:_TAIL], part[-_TAIL:]
+        last = len(text) - len(part) if last is None else last
+        while start <= last:
+            found = text.find(head, start, min(start + _BLOCK, last) + len(head))
+            if found >= 0 and text.startswith(tail, found + len(part) - len(tail)):
+                return found
+            self._misses += 1
+            if self._misses > _MOST_MISSES:
+                break
+            start = found + 1 if found >= 0 else start + _BLOCK
+        return -1
+
+
 class Layout:
     """Collects a prompt as it is tokenised, piece by piece, and maps its characters to its tokens."""
 
     def __init__(self, piece_of: Callable[[int], bytes], first: list[int]) -> None:
         self.ids = first
         self._piece_of = piece_of
-        self._texts: list[str] = []
-        self._character_starts = [0]
-        self._token_starts = [len(first)]
-        self._marker_starts: list[int] = []
-        self._byte_ends: dict[int, list[int]] = {}
+        self._written = StringIO()
+        self._character_starts = array("I", [0])
+        self._token_starts = array("I", [len(first)])
+        self._marker_starts = array("I")
+        self._byte_ends: dict[int, Sequence[int]] = {}
 
-    def add(self, piece: Marker | str, ids: list[int]) -> None:
-        if isinstance(piece, Marker) and not piece.visible:
-            self._marker_starts.append(self._character_starts[-1])
-        self._texts.append(piece.text if isinstance(piece, Marker) else piece)
+    def add(self, piece: Marker | str, ids: Iterable[int]) -> None:
+        start = self._character_starts[-1]
+        if isinstance(piece, Marker):
+            if not piece.visible:
+                self._marker_starts.append(start)
+            piece = piece.text
         self.ids += ids
-        self._character_starts.append(self._character_starts[-1] + len(self._texts[-1]))
+        self._character_starts.append(start + self._written.write(piece))
         self._token_starts.append(len(self.ids))
+
+    @cached_property
+    def _text(self) -> str:
+        """Once all is added."""
+        with self._written:
+            return self._written.getvalue()
 
     def token_at(self, character: int) -> int:
         """How many whole tokens lie before a character."""
         index = bisect_right(self._character_starts, character) - 1
-        if not (inside := character - self._character_starts[index]) or index == len(self._texts):
+        start = self._character_starts[index]
+        if character == start or index == len(self._character_starts) - 1:
             return self._token_starts[index]
         if index not in self._byte_ends:
             ids = self.ids[self._token_starts[index] : self._token_starts[index + 1]]
-            self._byte_ends[index] = list(accumulate(len(self._piece_of(token)) for token in ids))
-        size = len(self._texts[index][:inside].encode())
+            self._byte_ends[index] = array("I", accumulate(map(len, map(self._piece_of, ids))))
+        size = len(self._text[start:character].encode())
         return self._token_starts[index] + bisect_right(self._byte_ends[index], size)
 
     def conversation(
@@ -89,8 +125,8 @@ class Layout:
         A message begins at the last marker before its content. A wrong guess costs reuse, never correctness.
         The last `reply_length` characters already belong to the reply.
         """
-        text, cursor = "".join(self._texts), 0
-        text = text[: len(text) - reply_length]
+        text, cursor = self._text[: len(self._text) - reply_length], 0
+        search = _Search(text)
         first_turn = next((message for message in messages if message.role != "system"), None)
         starts: list[int] = []
         hints: list[int] = []
@@ -101,9 +137,9 @@ class Layout:
             low, beginnings = cursor, []
             if (at := _find_reasoning(text, cursor, message.reasoning.strip(), marks)) >= 0:
                 beginnings.append(at)
-                cursor = text.find(message.reasoning.strip(), at + len(marks.before_reasoning))
+                cursor = search.find(message.reasoning.strip(), at + len(marks.before_reasoning))
                 cursor += len(message.reasoning.strip())
-            found, length = self._find_content(text, cursor, message.content.strip(), message is first_turn)
+            found, length = self._find_content(search, cursor, message.content.strip(), message is first_turn)
             beginnings += [found] if length else []
             cursor = found + length
             end = len(message.content.rstrip())
@@ -114,7 +150,7 @@ class Layout:
             for part in filter(None, marks.calls):
                 # Or by its end, since templates differ in how they write values.
                 for spelling in (part, part[-_TAIL:]):
-                    if (at := text.find(spelling, cursor, cursor + len(part) + _NEAR)) >= 0:
+                    if (at := search.find(spelling, cursor, cursor + len(part) - len(spelling) + _NEAR)) >= 0:
                         beginnings.append(at)
                         cursor = at + len(spelling)
                         break
@@ -132,23 +168,23 @@ class Layout:
             tokens, starts[-1], tuple(starts[:-1]), max(users, default=0), tuple(hints), tuple(seams)
         )
 
-    def _find_content(self, text: str, cursor: int, content: str, after_tools: bool) -> tuple[int, int]:
-        """Where it is, and how long there. Some templates write it as a JSON string."""
-        for spelling in (content, json.dumps(content, ensure_ascii=False)[1:-1], content[-_TAIL:]):
-            if (found := text.find(spelling, cursor)) >= 0:
-                return self._ending_a_turn(text, found, spelling) if after_tools else found, len(spelling)
+    def _find_content(self, search: _Search, cursor: int, content: str, after_tools: bool) -> tuple[int, int]:
+        """Where it is, and how long there."""
+        for spelling in _spellings(content):
+            if (found := search.find(spelling, cursor)) >= 0:
+                return self._ending_a_turn(search, found, spelling) if after_tools else found, len(spelling)
         return cursor, 0
 
-    def _ending_a_turn(self, text: str, first: int, content: str) -> int:
+    def _ending_a_turn(self, search: _Search, first: int, content: str) -> int:
         """A short message may well occur in the description of the tools before it."""
-        found = first
+        text, found = search.text, first
         for _ in range(_TRIES if content else 0):
             end = found + len(content)
             index = bisect_right(self._marker_starts, end - 1)
             marker = self._marker_starts[index] if index < len(self._marker_starts) else len(text)
             if text.startswith("\n\n", end) or not text[end : min(marker, end + _NEAR)].strip():
                 return found
-            if (found := text.find(content, end)) < 0:
+            if (found := search.find(content, end)) < 0:
                 break
         return first
 
@@ -157,6 +193,14 @@ class Layout:
         return self.token_at(
             self._marker_starts[index] if index >= 0 and self._marker_starts[index] >= low else otherwise
         )
+
+
+def _spellings(content: str) -> Iterator[str]:
+    """As it is, as the JSON string that some templates make of it, and its end."""
+    yield content
+    blocks = (content[at : at + _BLOCK] for at in range(0, len(content), _BLOCK))
+    yield "".join(json.dumps(block, ensure_ascii=False)[1:-1] for block in blocks)
+    yield content[-_TAIL:]
 
 
 def _find_reasoning(text: str, cursor: int, reasoning: str, marks: Landmarks) -> int:

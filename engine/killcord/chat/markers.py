@@ -7,12 +7,16 @@ is half a surrogate pair, which no accepted request contains, so it cannot be ty
 
 import re
 from collections.abc import Iterable, Iterator
+from io import StringIO
+from itertools import chain
 from typing import Any
 
 from killcord.backend.protocol import Marker
 
 _SENTINEL = "\udc00"
 _WHITESPACE = " \t\n\r\v\f"  # what llama.cpp strips beside a marker
+_BLOCK = 2**14  # characters for one search or replacement, during which no other thread runs
+_SOME_WHITESPACE = re.compile(f"[{_WHITESPACE}]{{1,{_BLOCK}}}")
 
 
 def _any_of(texts: Iterable[str]) -> str:
@@ -20,7 +24,9 @@ def _any_of(texts: Iterable[str]) -> str:
 
 
 def unescape(text: str) -> str:
-    return text.replace(_SENTINEL, "")
+    if len(text) <= _BLOCK:
+        return text.replace(_SENTINEL, "")
+    return "".join(unescape(text[at : at + _BLOCK]) for at in range(0, len(text), _BLOCK))
 
 
 def as_unique(text: str) -> str:
@@ -45,20 +51,26 @@ class Markers:
             if marker.text.strip() and (not marker.visible or marker.text in template)
         }
         self._lengths = sorted({len(text) for text in self._by_text}, reverse=True)
-        openings = _any_of(text[:2] for text in self._by_text)
-        initials = _any_of(text[0] for text in self._by_text)
-        visible = _any_of(text for text, marker in self._by_text.items() if marker.visible)
-        self._opening = re.compile(openings)
-        self._visible = re.compile(visible)
-        # An initial at the very end could be completed by whatever the template writes next.
-        could_begin = rf"(?={openings}|(?:{initials})\s*\Z)"
-        self._escapable = re.compile(could_begin)
-        self._escapable_from_model = re.compile(f"{could_begin}(?!{visible})")
+        self._longest = max(self._lengths, default=0)
+        self._opening = re.compile(_any_of(text[:2] for text in self._by_text))
+        self._initial = re.compile(_any_of(text[0] for text in self._by_text))
+        self._visible = re.compile(_any_of(text for text, marker in self._by_text.items() if marker.visible))
         self._tag_names = {text[1:-1].lstrip("/") for text in self._by_text if text[0] + text[-1] == "<>"}
 
     def escape(self, text: str, *, from_model: bool = False) -> str:
         """Visible markers in the model's own turns, such as `<think>`, stay what it wrote."""
-        return (self._escapable_from_model if from_model else self._escapable).sub(_SENTINEL, text)
+        if len(text) <= _BLOCK and not self._initial.search(text):
+            return text
+        # An initial at the very end could be completed by whatever the template writes next.
+        last = max(0, _stripped_end(text, 0, len(text)) - 1)
+        escaped, start = StringIO(), 0
+        for at in chain(self._starts(self._opening, text, 0, last), self._starts(self._initial, text, last)):
+            if not (from_model and self._visible.match(text, at)):
+                escaped.write(text[start:at])
+                escaped.write(_SENTINEL)
+                start = at
+        escaped.write(text[start:])
+        return escaped.getvalue()
 
     def escape_all(self, value: Any) -> Any:
         """Every string in a JSON value."""
@@ -77,33 +89,53 @@ class Markers:
 
     def split(self, rendered: str) -> Iterator[Marker | str]:
         """Yield markers, and plain text cut so that the tokenizer finds no marker in any one piece."""
-        start, strip_start = 0, False
-        for position, marker in self._find(rendered):
-            text = rendered[start:position]
-            yield from self._plain(text.rstrip(_WHITESPACE) if marker.strips_left else text, strip_start)
-            yield marker
-            start, strip_start = position + len(marker.text), marker.strips_right
-        yield from self._plain(rendered[start:], strip_start)
-
-    def _find(self, rendered: str) -> Iterator[tuple[int, Marker]]:
-        position = 0
-        while opening := self._opening.search(rendered, position):
-            start = opening.start()
-            position = start + 1
-            if rendered[start - 1 : start] == _SENTINEL:
+        start = taken = 0
+        for at in self._starts(self._opening, rendered):
+            if at < taken or not (marker := self._marker_at(rendered, at)):
                 continue
-            for length in self._lengths:
-                if marker := self._by_text.get(rendered[start : start + length]):
-                    yield start, marker
-                    position = start + len(marker.text)
-                    break
+            end = _stripped_end(rendered, start, at, _WHITESPACE) if marker.strips_left else at
+            if start < end:
+                yield from self.plain(unescape(rendered[start:end]))
+            yield marker
+            start = taken = at + len(marker.text)
+            while marker.strips_right and (stripped := _SOME_WHITESPACE.match(rendered, start)):
+                start = stripped.end()
+        yield from self.plain(unescape(rendered[start:]))
 
-    def _plain(self, text: str, strip_start: bool) -> Iterator[str]:
-        text = unescape(text.lstrip(_WHITESPACE) if strip_start else text)
-        # llama.cpp recognises visible markers even in plain text, unless they are cut in two.
+    def plain(self, text: str) -> Iterator[str]:
+        """llama.cpp recognises visible markers even in plain text, unless they are cut in two."""
         start = 0
-        for typed in self._visible.finditer(text):
-            yield text[start : typed.start() + 1]
-            start = typed.start() + 1
+        if len(text) > _BLOCK or self._visible.search(text):
+            for at in self._starts(self._visible, text):
+                yield text[start : at + 1]
+                start = at + 1
         if start < len(text):
             yield text[start:]
+
+    def _marker_at(self, rendered: str, at: int) -> Marker | None:
+        if rendered[at - 1 : at] != _SENTINEL:
+            for length in self._lengths:
+                if marker := self._by_text.get(rendered[at : at + length]):
+                    return marker
+        return None
+
+    def _starts(
+        self, pattern: re.Pattern[str], text: str, start: int = 0, end: int | None = None
+    ) -> Iterator[int]:
+        """Of matches no longer than a marker, also where they overlap."""
+        end = len(text) if end is None else end
+        for at in range(start, end, _BLOCK):
+            stop = min(at + _BLOCK, end)
+            found = pattern.search(text, at, stop + self._longest)
+            while found and (position := found.start()) < stop:
+                yield position
+                found = pattern.search(text, position + 1, stop + self._longest)
+
+
+def _stripped_end(text: str, start: int, end: int, whitespace: str | None = None) -> int:
+    while end > start:
+        block = max(start, end - _BLOCK)
+        if kept := text[block:end].rstrip(whitespace):
+            return block + len(kept)
+        end = block
+    return start
