@@ -1,6 +1,7 @@
 """Messages become tokens: one BOS (T3), typed markers stay text (T4), and templates stay in their box."""
 
 import re
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -9,12 +10,14 @@ from hypothesis import strategies as st
 
 import killcord
 from killcord.backend.protocol import Marker
+from killcord.chat.encoding import Encoding
 from killcord.chat.markers import Markers
 from killcord.chat.prompts import Prompter
 from killcord.testing import ScriptedBackend
 from killcord.testing.vocabulary import CHATML, ScriptedTokenizer
 from support.engines import HI, collect, user
 from support.prompting import prompt_ids
+from support.prompting import prompt_of as laid_out
 
 REAL_TEMPLATES = sorted((Path(__file__).parents[3] / "shared" / "templates").glob("*.jinja"))
 BOS, START, END = 256, 257, 258
@@ -71,6 +74,62 @@ def test_the_models_own_visible_markers_and_plain_added_tokens_are_left_alone():
 def test_markers_strip_the_whitespace_that_their_tokenizer_would():
     marker = Marker("<e>", 1, strips_left=True, strips_right=True)
     assert list(Markers([marker], "").split(" a \n<e>\n b ")) == [" a", marker, "b "]
+
+
+def test_a_typed_marker_that_begins_inside_another_is_cut_too():
+    markers = Markers([Marker("<<t>", 1, visible=True), Marker("<t>", 2, visible=True)], "<<t>")
+    assert list(markers.plain("<<t>")) == ["<", "<", "t>"]
+
+
+@pytest.mark.parametrize("shift", range(4))
+def test_markers_are_found_and_escaped_all_through_a_long_text(shift):
+    markers, text = Markers(MARKERS, template="<t>"), "x" * shift + "<e><t>" * 12_000
+    assert [part for part in markers.split(text) if isinstance(part, Marker)] == MARKERS[::3] * 12_000
+    typed = list(markers.split(markers.escape(text)))
+    assert typed == ["x" * shift + "<e><", *["t><e><"] * 11_999, "t>"]
+
+
+def test_any_amount_of_whitespace_is_stripped_and_hides_no_initial():
+    marker, blank = Marker("<e>", 1, strips_left=True, strips_right=True), " \n" * 40_000
+    markers = Markers([marker], "")
+    assert list(markers.split(f"a{blank}<e>{blank}b")) == ["a", marker, "b"]
+    assert list(markers.split(markers.escape(f"a<{blank}").strip() + "e>")) == ["a<e>"]
+
+
+@pytest.mark.parametrize(
+    ("markers", "add_special", "expected"),
+    [
+        (True, True, [BOS, END]),
+        (True, False, [BOS, END]),
+        (False, True, [BOS, *b"<s><|im_end|>"]),
+        (False, False, [*b"<s><|im_end|>"]),
+    ],
+)
+def test_only_a_bos_that_counts_takes_the_place_of_the_added_one(markers, add_special, expected):
+    encoding = Encoding(ScriptedTokenizer(adds_bos=True), CHATML)
+    assert encoding.ids("<s><|im_end|>", markers=markers, add_special=add_special) == expected
+
+
+@pytest.mark.parametrize("unit", ["<|im_end|>", "a<s>", "<", "a", " ", "🦙"])
+def test_memory_is_a_small_multiple_of_the_text(unit):
+    encoding, text = Encoding(ScriptedTokenizer(adds_bos=False), CHATML), unit * (100_000 // len(unit))
+    tracemalloc.start()
+    try:
+        encoding.encode(text, lambda count: None)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 24 * len(text.encode())
+
+
+@pytest.mark.parametrize("shown", ["content", "content | tojson", "content[-99:]"])
+def test_messages_are_placed_however_the_template_writes_them(shown):
+    prompter = Prompter(ScriptedTokenizer(adds_bos=False), CHATML.replace("content", shown))
+    roles = ["user", "assistant"] * 150
+    messages = [{"role": role, "content": f'"{at}" said\n' * 200 + "."} for at, role in enumerate(roles)]
+    prompt = laid_out(prompter, killcord.ChatRequest(messages))
+    turns = [at for at, token in enumerate(prompt.tokens.tolist()) if token == START]
+    assert [*prompt.message_starts, prompt.reply_start] == turns
 
 
 @pytest.mark.parametrize(

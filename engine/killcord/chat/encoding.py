@@ -1,21 +1,17 @@
 """Text with control markers <-> token ids."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator
 
 from killcord.backend.protocol import After, Marker, Tokenizer
 from killcord.chat.layout import Layout
 from killcord.chat.markers import Markers
+from killcord.chat.stretches import STRETCH, stretches
 from killcord.errors import InvalidRequest
+
+__all__ = ["STRETCH", "Encoding", "Poll"]
 
 # Called between stretches of work with the number of tokens so far. It raises to stop the work.
 Poll = Callable[[int], None]
-
-# Text is tokenised in stretches, so that the work can be given up half-way, and since some of
-# llama.cpp's pre-tokenizers recurse once per character of a word and would overflow the stack.
-STRETCH = 4096
-# Places that pre-tokenizers split at anyway, the surest first.
-_SEAMS = (re.compile(r"(?s).*[^\W\d_](?= \w)"), re.compile(r"(?s).*[^\W_](?=[\n,.:;\"()/+=、。，])"))  # noqa: RUF001
 
 
 class Encoding:
@@ -23,22 +19,27 @@ class Encoding:
         self.markers = Markers(tokenizer.markers, template)
         self._tokenizer = tokenizer
         self._spellings = {marker.token: marker.text.encode() for marker in tokenizer.markers}
+        self._interned = list(
+            range(tokenizer.size)
+        )  # An int of its own costs four times its place in a list.
 
     def encode(self, text: str, poll: Poll, *, add_bos: bool = True, after: After = "nothing") -> Layout:
-        bos = self._tokenizer.added_bos if add_bos else None
-        opening = next(self.markers.split(text[:STRETCH]), None)
-        written = isinstance(opening, Marker) and opening.token == bos
-        layout = Layout(self._tokenizer.piece, [] if bos is None or written else [bos])
-        for part in self.markers.split(text):
-            for piece in (part,) if isinstance(part, Marker) else _stretches(part):
-                poll(len(layout.ids))
-                if isinstance(piece, Marker):
-                    layout.add(piece, [piece.token])
-                    after = "marker"
-                else:
-                    layout.add(piece, self._tokenizer.encode(piece, after))
-                    after = "text"
+        bos = self._tokenizer.added_bos
+        first = [bos] if add_bos and bos is not None and not self._begins_with(text, [bos]) else []
+        layout = Layout(self._tokenizer.piece, first)
+        for piece, ids in self._tokenised(self.markers.split(text), after):
+            poll(len(layout.ids))
+            layout.add(piece, ids)
         return layout
+
+    def ids(self, text: str, *, markers: bool, add_special: bool) -> list[int]:
+        """Without `markers`, they are text. `add_special` adds what the model wants around a whole input."""
+        first, last = self._tokenizer.wrapping() if add_special else ([], [])
+        ids = [] if markers and self._begins_with(text, first) else list(first)
+        for _, more in self._tokenised(self.markers.split(text) if markers else self.markers.plain(text)):
+            ids += more
+        ids += last
+        return ids
 
     def pieces(self, ids: Iterable[int]) -> list[bytes]:
         """With the markers spelled out."""
@@ -48,17 +49,25 @@ class Encoding:
         ]
 
     def checked(self, ids: Iterable[int], field: str) -> list[int]:
-        ids, size = list(map(int, ids)), self._tokenizer.size
-        if (stray := next((token for token in ids if not 0 <= token < size), None)) is not None:
-            raise InvalidRequest(f"{field} has token id {stray}; this model's are 0 to {size - 1}", field)
-        return ids
+        known, size = [], self._tokenizer.size
+        for token in map(int, ids):
+            if not 0 <= token < size:
+                raise InvalidRequest(f"{field} has token id {token}; this model's are 0 to {size - 1}", field)
+            known.append(self._interned[token])
+        return known
 
+    def _begins_with(self, text: str, tokens: list[int]) -> bool:
+        opening = next(self.markers.split(text[:STRETCH]), None)
+        return isinstance(opening, Marker) and [opening.token] == tokens
 
-def _stretches(text: str) -> Iterator[str]:
-    start = 0
-    while len(text) - start > STRETCH:
-        seams = (seam.match(text, start, start + STRETCH) for seam in _SEAMS)
-        end = next((found.end() for found in seams if found), start + STRETCH)
-        yield text[start:end]
-        start = end
-    yield text[start:]
+    def _tokenised(
+        self, parts: Iterable[Marker | str], after: After = "nothing"
+    ) -> Iterator[tuple[Marker | str, Iterable[int]]]:
+        for part in parts:
+            if isinstance(part, Marker):
+                yield part, (part.token,)
+                after = "marker"
+            else:
+                for text, ids in stretches(self._tokenizer, part, after):
+                    yield text, map(self._interned.__getitem__, ids)
+                after = "text"
