@@ -2,18 +2,30 @@
 
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import rich.console
 import rich.progress
 
 from killcord import EngineInfo, Progress
+from killcord_server import output
+
+_FORMAT = "%(asctime)s %(levelname)s %(name)s %(message)s"
 
 
-def start_logging(level: str) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s %(message)s", level=logging.WARNING)
+def start_logging(level: str) -> Callable[[], int]:
+    """From here on no output blocks. Returns a count of the lines that were dropped for that."""
+    dropped_lines = output.unblock(_notice_of_dropped)
+    logging.basicConfig(format=_FORMAT, level=logging.WARNING)
     logging.getLogger("killcord").setLevel(level.upper())
+    return dropped_lines
+
+
+def _notice_of_dropped(lines: int) -> str:
+    message = f"{lines} lines were dropped, since the output did not take them."
+    record = logging.makeLogRecord({"name": "killcord", "levelname": "WARNING", "msg": message})
+    return logging.Formatter(_FORMAT).format(record) + "\n"
 
 
 class ProgressDisplay:

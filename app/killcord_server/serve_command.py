@@ -92,7 +92,7 @@ def serve(
         "log-level", "debug adds llama.cpp's own log.")] = "info",
 ) -> None:
     """Serve models over OpenAI's and Anthropic's APIs."""
-    console.start_logging(log_level)
+    dropped_lines = console.start_logging(log_level)
     models = models or [model for model in os.environ.get("KILLCORD_MODEL", "").split(",") if model]
     if not models:
         print(_STRONGER_MODEL, flush=True)
@@ -128,6 +128,7 @@ def serve(
         open_to_all=no_api_key,
         tls=server.tls_context(tls_cert, tls_key) if tls_cert else None,
         limits=Limits(send_seconds=send_seconds, drain_seconds=drain_seconds, connections=max_connections),
+        dropped_lines=dropped_lines,
     )
     trio.run(startup.run, plan)
 # fmt: on

@@ -31,10 +31,13 @@ Opener = Callable[[Observer], AbstractAsyncContextManager[Engine]]
 
 @asynccontextmanager
 async def open_service(
-    openers: Iterable[tuple[str, Opener]], limits: Limits, idle_seconds: float = math.inf
+    openers: Iterable[tuple[str, Opener]],
+    limits: Limits,
+    idle_seconds: float = math.inf,
+    dropped_lines: Callable[[], int] = lambda: 0,
 ) -> AsyncIterator[Service]:
     """Takes each model's name and a way to open its engine. None is loaded until it is used."""
-    metrics = Metrics()
+    metrics = Metrics(dropped_lines)
     async with trio.open_nursery() as nursery:
         hosted = [
             HostedModel(

@@ -2,10 +2,11 @@
 
 import gc
 import ipaddress
+import os
 import re
 import signal
 import ssl
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 import trio
 
 from killcord import KillcordError, LocalModel, Settings, fetch_model, open_engine
-from killcord_server import console, process, server
+from killcord_server import console, process, server, watchdog
 from killcord_server.http.access import Access
 from killcord_server.http.listening import listen, url_of
 from killcord_server.http.service import Service
@@ -33,9 +34,19 @@ class Plan:
     open_to_all: bool
     tls: ssl.SSLContext | None
     limits: Limits
+    dropped_lines: Callable[[], int]
 
 
 async def run(plan: Plan) -> None:
+    async with trio.open_nursery() as nursery:
+        if os.name == "posix":
+            # The watchdog takes the descriptor by which a signal wakes trio, so it does the waking.
+            nursery.start_soon(trio.lowlevel.wait_readable, watchdog.start(plan.limits.drain_seconds))
+        await _start_and_serve(plan)
+        nursery.cancel_scope.cancel()
+
+
+async def _start_and_serve(plan: Plan) -> None:
     Settings(**plan.settings)  # All that can be refused cheaply comes before a download.
     process.prepare(plan.limits.connections)
     listeners = await _listen(plan)
@@ -49,7 +60,9 @@ async def run(plan: Plan) -> None:
         # All are fetched now, since a request must never cause a download.
         named = [await _fetch(model, progress) for model in plan.models]
         openers = [(name, opener(local)) for name, local in named]
-        async with server.open_service(openers, plan.limits, plan.idle_seconds) as service:
+        async with server.open_service(
+            openers, plan.limits, plan.idle_seconds, plan.dropped_lines
+        ) as service:
             async with service.models.all[0].use() as engine:
                 progress.close()
                 others = [name for name, _ in named[1:]]
@@ -82,13 +95,13 @@ async def _listen(plan: Plan) -> list[trio.SocketListener]:
 
 
 async def _until_signalled(service: Service, announce: partial[None]) -> None:
-    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+    for number in watchdog.STOP_SIGNALS:  # The receiver puts these back, for a second signal to find.
+        signal.signal(number, signal.SIG_DFL)
+    with trio.open_signal_receiver(*watchdog.STOP_SIGNALS) as signals:
         announce()
         async with trio.open_nursery() as meanwhile:
             meanwhile.start_soon(process.tidy_when_quiet, service)
             received = await anext(signals)
             meanwhile.cancel_scope.cancel()
-    # A second signal finds the system's own handler in place, and ends the process at once.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
     if received == signal.SIGTERM:
         await server.drain(service)

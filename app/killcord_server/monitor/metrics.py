@@ -1,6 +1,6 @@
 """/metrics, for Prometheus."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
@@ -38,7 +38,8 @@ _COUNTERS = {
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, dropped_lines: Callable[[], int]) -> None:
+        self._dropped_lines = dropped_lines
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
         labels = ["model", "outcome", "cause"]
@@ -61,7 +62,7 @@ class Metrics:
         self._requests.labels(model, outcome, cause).inc()
 
     def exposition(self, models: Models) -> bytes:
-        return generate_latest(_Live(models)) + generate_latest(self._registry)
+        return generate_latest(_Live(models, self._dropped_lines())) + generate_latest(self._registry)
 
 
 class _Observer(Observer):
@@ -86,8 +87,12 @@ class _Observer(Observer):
 @dataclass(frozen=True)
 class _Live:
     models: Models
+    dropped_lines: int
 
     def collect(self) -> Iterator[Metric]:
+        yield CounterMetricFamily(
+            "killcord_dropped_log_lines", "Lines that the output did not take", self.dropped_lines
+        )
         gauges = {model.name: _gauges(model.engine) for model in self.models.all}
         totals = {model.name: model.totals() for model in self.models.all}
         for family, names, figures in (
