@@ -6,7 +6,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True, kw_only=True)
 class Limits:
     body_bytes: int = 16 * 2**20
-    uploading_bytes: int = 512 * 2**20  # of all the bodies that are on their way
+    uploading_bytes: int = 512 * 2**20  # of all open requests' bodies, and input that is yet to be parsed
     json_depth: int = 256
     connections: int = 2048
     upload_seconds: float = 60.0

@@ -17,6 +17,7 @@ from hypercorn.trio.worker_context import WorkerContext
 from killcord import Engine, KillcordError, Observer
 from killcord_server.hosting import HostedModel, Models
 from killcord_server.http.access import Access
+from killcord_server.http.budget import Budget
 from killcord_server.http.connection import Connection, turn_away
 from killcord_server.http.routes import build_app
 from killcord_server.http.service import Service
@@ -57,7 +58,8 @@ async def serve(
     tls: ssl.SSLContext | None = None,
 ) -> None:
     """When `until` returns, closes the engines, so that every open request is told why it ended."""
-    app = ASGIWrapper(build_app(service, access or Access()))
+    budget = Budget(service.limits.uploading_bytes)
+    app = ASGIWrapper(build_app(service, access or Access(), budget))
     config = _hypercorn_config()
     context = WorkerContext(max_requests=None)
     connections: dict[Connection, None] = {}  # the oldest first
@@ -68,7 +70,7 @@ async def serve(
         if full and not any(connection.close_if_idle(_IDLE_SECONDS) for connection in connections):
             await turn_away(stream, service.limits.connections, speaks=tls is None)
             return
-        connection = Connection(stream, tls, app, config, context, service.limits)
+        connection = Connection(stream, tls, app, config, context, service.limits, budget)
         connections[connection] = None
         try:
             await connection.run()

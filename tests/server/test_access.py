@@ -14,6 +14,7 @@ import trustme
 
 from killcord.testing import ScriptedBackend
 from killcord_server.http.access import Access
+from killcord_server.http.budget import Budget
 from killcord_server.http.routes import build_app
 from killcord_server.limits import Limits
 from support.clients import Http2, connect, http1_request, read_until
@@ -26,7 +27,7 @@ KEYS = Access(keys=["first-key", "c2Vjb25k=x=="])
 
 async def test_every_path_but_health_needs_a_key():
     async with serving(ScriptedBackend(), access=KEYS) as server:
-        rules = build_app(server.service, KEYS).url_map.iter_rules()
+        rules = build_app(server.service, KEYS, Budget(0)).url_map.iter_rules()
         paths = [("POST" if "POST" in rule.methods else "GET", rule.rule) for rule in rules]
         assert len(paths) > 15
         for method, path in [*paths, ("GET", "/nowhere")]:
@@ -172,19 +173,6 @@ async def test_at_the_connection_limit_idle_ones_give_way_and_then_the_next_gets
         assert (refused.status_code, refused.json()["error"]["code"]) == (503, "too_many_connections")
         await idle.aclose()
         await busy.aclose()
-
-
-async def test_an_upload_that_pauses_gets_408_and_too_many_large_ones_503():
-    limits = Limits(upload_pause_seconds=0.5, uploading_bytes=1_000_000)
-    request = http1_request(CHAT, {"messages": HI, "padding": "x" * 700_000})
-    async with serving(ScriptedBackend("ok"), limits) as server, await connect(server.port) as paused:
-        await paused.send_all(request[:-5])
-        await until(lambda: sum(map(len, server.service._uploads._arriving.values())) > 700_000)
-        async with await connect(server.port) as crowding:
-            await crowding.send_all(request)
-            assert (await read_until(crowding, b"}}")).startswith(b"HTTP/1.1 503")
-        assert (await server.chat()).status_code == 200
-        assert (await read_until(paused, b"}}")).startswith(b"HTTP/1.1 408")
 
 
 @pytest.mark.parametrize(("depth", "status"), [(255, 200), (256, 400)])

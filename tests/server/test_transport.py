@@ -6,6 +6,7 @@ import pytest
 import trio
 
 from killcord.testing import ScriptedBackend
+from killcord_server.http.access import Access
 from killcord_server.limits import Limits
 from support.clients import Http2, connect, http1_request, read_until
 from support.engines import HI, load, until
@@ -76,6 +77,53 @@ async def test_a_body_over_the_limit_gets_413_though_it_is_still_being_sent(chun
     assert "16777216 bytes" in response.json()["error"]["message"]
 
 
+@pytest.mark.parametrize("expect", [b"", b"Expect: 100-continue\r\n"])
+@pytest.mark.parametrize(
+    ("line", "key", "length", "status"),
+    [
+        (b"POST /v1/completions", b"wrong", 10, b"401"),
+        (b"POST /nowhere", b"key", 10, b"404"),
+        (b"POST /status", b"key", 10, b"405"),
+        (b"POST /v1/completions", b"key", 2**30, b"413"),
+        (b"GET /health", b"key", 10, b"200"),
+    ],
+)
+async def test_an_answer_ahead_of_the_body_says_that_the_connection_closes(line, key, length, status, expect):
+    headers = b"Host: localhost\r\nX-Api-Key: %b\r\nContent-Length: %d\r\n%b" % (key, length, expect)
+    async with serving(ScriptedBackend(), access=Access(keys=["key"])) as server:
+        async with await connect(server.port) as client:
+            await client.send_all(b"%b HTTP/1.1\r\n%b\r\n" % (line, headers))
+            answer = (await closed_by_server(client)).lower()
+    assert answer.rpartition(b"http/1.1 ")[2].startswith(status)
+    assert b"\r\nconnection: close\r\n" in answer
+
+
+@pytest.mark.parametrize("size", [10, 3_000_000])
+async def test_a_client_that_reuses_connections_never_trips_over_an_early_answer(size):
+    async with serving(ScriptedBackend("ok")) as server:
+        for _ in range(20):
+            assert (await server.http.post("/nowhere", content=b" " * size)).status_code == 404
+            served = await server.chat()
+            assert (served.status_code, served.headers.get("connection")) == (200, None)
+
+
+@pytest.mark.parametrize(
+    ("target", "status"),
+    [(b"http://localhost/health", b"200"), (b"http://[/none", b"404"), (b"?query", b"200")],
+)
+async def test_a_target_is_routed_by_its_path_alone(target, status):
+    async with serving(ScriptedBackend()) as server, await connect(server.port) as client:
+        await client.send_all(HEALTH.replace(b"/health", target))
+        assert (await read_until(client, b"\r\n")).split()[1] == status
+
+
+async def test_bytes_behind_a_last_request_do_not_fail_it():
+    request = http1_request(CHAT, SHORT).replace(b"Host:", b"Connection: close\r\nHost:")
+    async with serving(ScriptedBackend("abc")) as server, await connect(server.port) as client:
+        await client.send_all(request + b"\r\n")
+        assert b'"abc"' in await closed_by_server(client)
+
+
 @pytest.mark.parametrize(
     "garbage",
     [
@@ -106,6 +154,7 @@ async def test_http2_siblings_outlive_early_answers_odd_paths_and_a_thousand_res
         assert (await client.answer(early))[0] == 404
         await client.send_body(early, b"late" * 50_000)
         assert (await client.answer(await client.begin("/é", "GET")))[0] == 404
+        assert (await client.answer(await client.begin(CHAT, "É")))[0] == 405
         for _ in range(1100):
             await client.reset(await client.begin(CHAT))
 

@@ -20,6 +20,7 @@ from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.typing import AppWrapper, ConnectionState
 from hypercorn.utils import parse_socket_addr
 
+from killcord_server.http.budget import Budget, Share
 from killcord_server.http.protocols import HTTP1, HTTP2
 from killcord_server.limits import Limits
 
@@ -28,6 +29,8 @@ logger = logging.getLogger("killcord.http")
 # Closing with input unread sends a reset, which can destroy an early answer such as 413 on its way.
 _LINGER_SECONDS = 5.0
 _TURN_AWAY_SECONDS = 0.5
+_PARSE_BYTES = 2**16  # at a time, so that others get their turn and the rest stays where it is counted
+_CATCH_UP_SECONDS = 0.02
 
 
 async def turn_away(stream: trio.SocketStream, limit: int, *, speaks: bool) -> None:
@@ -55,6 +58,7 @@ class Connection:
         config: Config,
         context: WorkerContext,
         limits: Limits,
+        budget: Budget,
     ) -> None:
         self._tcp = stream
         self._stream = trio.SSLStream(stream, tls, server_side=True, https_compatible=True) if tls else stream
@@ -65,8 +69,11 @@ class Connection:
         self._scope = trio.CancelScope()
         self._sending = trio.StrictFIFOLock()
         self._unparsed = bytearray()
+        self._share = Share(budget)
         self._arrived = trio.lowlevel.ParkingLot()
+        self._ignoring_input = False
         self._closing = False
+        self._linger_until = -math.inf
         self._protocol: HTTP1 | HTTP2
 
     async def run(self) -> None:
@@ -93,14 +100,40 @@ class Connection:
         try:
             with suppress(trio.BrokenResourceError):
                 async for data in self._stream:
-                    if not self._closing:
-                        self._unparsed += data
-                        self._arrived.unpark_all()
-                    if len(self._unparsed) > 2 * self._limits.body_bytes:
-                        break  # far more than one pipelined request
+                    if self._closing:
+                        self._linger()
+                    elif not self._ignoring_input:
+                        await self._keep(data)
         finally:
+            self._ignore_input()
             self._scope.cancel()
             await trio.aclose_forcefully(self._stream)
+
+    async def _keep(self, data: bytes | bytearray) -> None:
+        self._unparsed += data
+        self._share.resize(len(self._unparsed))
+        self._arrived.unpark_all()
+        while self._holds_too_much():
+            if isinstance(self._protocol, HTTP1) and self._protocol.close_after_answer():
+                self._ignore_input()  # A client that pipelines sends again what got no answer.
+            else:
+                await trio.sleep(_CATCH_UP_SECONDS)
+
+    def _holds_too_much(self) -> bool:
+        """This input needs no key, so it never gets the half of the budget that goes last."""
+        size, limits = len(self._unparsed), self._limits
+        return size > 2 * _PARSE_BYTES and (
+            size > 2 * limits.body_bytes or not self._share.leaves_free(limits.uploading_bytes // 2)
+        )
+
+    def _ignore_input(self) -> None:
+        self._ignoring_input = True
+        self._unparsed.clear()
+        self._share.resize(0)
+
+    def _linger(self) -> None:
+        """For as long as an upload goes on, since many clients read only once they have sent all."""
+        self._scope.deadline = min(trio.current_time() + _LINGER_SECONDS, self._linger_until)
 
     async def _parse(self, tasks: TaskGroup) -> None:
         socket = self._tcp.socket
@@ -119,8 +152,9 @@ class Connection:
         while True:
             while not self._unparsed:
                 await self._arrived.park()
-            data = bytes(self._unparsed)
-            self._unparsed.clear()
+            data = bytes(self._unparsed[:_PARSE_BYTES])
+            del self._unparsed[:_PARSE_BYTES]
+            self._share.resize(len(self._unparsed))
             try:
                 await self._protocol.handle(RawData(data))
             except (H2ProtocolAssumedError, H2CProtocolRequiredError) as upgrade:
@@ -138,8 +172,9 @@ class Connection:
             self._set_idle(event.idle)
         elif isinstance(event, Closed) and not self._closing:
             self._closing = True
-            self._unparsed.clear()
-            self._scope.relative_deadline = _LINGER_SECONDS
+            self._ignore_input()
+            self._linger_until = trio.current_time() + max(_LINGER_SECONDS, self._limits.upload_seconds)
+            self._linger()
             await self._protocol.handle(event)
             await self._write(None)
 

@@ -1,18 +1,22 @@
 """One request and its response, as one scope that a hang-up cancels."""
 
+import re
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import trio
 from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable
-from quart import Request, Response, request
+from quart import Response, request
 from quart.utils import encode_headers
 from quart_trio.asgi import TrioASGIHTTPConnection
 
+from killcord_server.http.body import Body
+from killcord_server.http.budget import Budget
 from killcord_server.http.tickets import Ticket
 
 _KEY = "killcord.lifetime"
+_BEFORE_PATH = re.compile(r"^(https?://[^/]*)?/?", re.IGNORECASE)
 _SLICE = 2**16  # the send deadline is for each slice, so that a slow reader of a large body is not cut off
 
 
@@ -30,35 +34,43 @@ def lifetime() -> Lifetime:
 
 
 class Exchange(TrioASGIHTTPConnection):
+    def __init__(self, body_bytes: int, budget: Budget, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._body_bytes = body_bytes
+        self._budget = budget
+
     async def __call__(self, receive: ASGIReceiveCallable, send: ASGISendCallable) -> None:
+        # Quart fails on a target with an empty path or a malformed host, outside any error handler.
+        self.scope["path"] = "/" + _BEFORE_PATH.sub("", self.scope["path"])
         incoming = self._create_request_from_scope(send)
+        body = Body(incoming.content_length or 0, self._body_bytes, self._budget)
+        incoming.body = cast("Any", body)
         work = trio.CancelScope()
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._listen, incoming, receive, work)
+            nursery.start_soon(self._listen, body, receive, work)
             with work:
                 async with AsyncExitStack() as resources:
-                    await self._respond(
-                        incoming, Lifetime(resources, nursery, Ticket(incoming.headers)), send
-                    )
+                    resources.callback(body.release)
+                    life = Lifetime(resources, nursery, Ticket(incoming.headers))
+                    cast("dict[str, object]", incoming.scope)[_KEY] = life
+                    response = await self.app.handle_request(incoming)
+                    assert isinstance(response, Response)
+                    body.release_unless_taken()  # or a client with no key could hold it, by not reading
+                    await self._respond(response, life.ticket, send)
             # Outside `work`, since hypercorn answers the last message with a disconnect. Cancelled by
             # that, it would never ready the connection for the next request.
             if not work.cancel_called:
                 await send({"type": "http.response.body", "body": b"", "more_body": False})
             nursery.cancel_scope.cancel()
 
-    async def _listen(self, incoming: Request, receive: ASGIReceiveCallable, work: trio.CancelScope) -> None:
+    async def _listen(self, body: Body, receive: ASGIReceiveCallable, work: trio.CancelScope) -> None:
         while (message := await receive())["type"] == "http.request":
-            incoming.body.append(message["body"])
-            if not message["more_body"]:
-                incoming.body.set_complete()
+            body.add(message["body"], last=not message["more_body"])
         work.cancel()
 
-    async def _respond(self, incoming: Request, life: Lifetime, send: ASGISendCallable) -> None:
-        cast("dict[str, object]", incoming.scope)[_KEY] = life
-        response = await self.app.handle_request(incoming)
-        assert isinstance(response, Response)
+    async def _respond(self, response: Response, ticket: Ticket, send: ASGISendCallable) -> None:
         # OpenAI's clients read the first, and Anthropic's the second.
-        response.headers["X-Request-Id"] = response.headers["Request-Id"] = life.ticket.id
+        response.headers["X-Request-Id"] = response.headers["Request-Id"] = ticket.id
         headers = encode_headers(response.headers)
         await send({"type": "http.response.start", "status": response.status_code, "headers": headers})
         async with response.response as body:

@@ -10,31 +10,49 @@ import h2.exceptions
 import h11
 import trio
 from hypercorn.events import Updated
-from hypercorn.protocol.events import Body, Event
+from hypercorn.protocol.events import Body, Event, Response
 from hypercorn.protocol.h2 import H2Protocol
 from hypercorn.protocol.h11 import H11Protocol
 
 _PRINTABLE = bytes(range(0x21, 0x7F))
+_READ_AS_ASCII = (b":method", b":path")
 
 
 class _LenientConnection(h11.Connection):
-    """Skips blank lines before a request, as RFC 9112 section 2.2 asks: some clients end a body with one."""
+    def close_after_answer(self) -> None:
+        """h11 then adds `Connection: close`, unless the answer's headers have left."""
+        self._cstate.process_keep_alive_disabled()
 
     def _extract_next_receive_event(self) -> Any:
+        if self.their_state is h11.MUST_CLOSE and self._receive_buffer:
+            return h11.PAUSED  # What follows the last request is no reason to fail it.
         if self.their_state is h11.IDLE:
+            # RFC 9112 section 2.2 asks to skip blank lines here: some clients end a body with one.
             unread = self.trailing_data[0]
             self._receive_buffer.maybe_extract_at_most(len(unread) - len(unread.lstrip(b"\r\n")))
         return super()._extract_next_receive_event()
 
 
 class HTTP1(H11Protocol):
+    connection: _LenientConnection
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.connection = _LenientConnection(h11.SERVER, self.config.h11_max_incomplete_size)
 
+    def close_after_answer(self) -> bool:
+        """Makes the open request the last one, if all of it has arrived."""
+        arrived = self.connection.their_state not in (h11.IDLE, h11.SEND_BODY)
+        if arrived:
+            self.connection.close_after_answer()
+        return arrived
+
     async def stream_send(self, event: Event) -> None:
         # Cancelled while it sends headers, hypercorn would go on to send those of a 500.
         await trio.lowlevel.checkpoint_if_cancelled()
+        early = self.connection.their_state is h11.SEND_BODY
+        if isinstance(event, Response) and (early or self.context.terminated.is_set()):
+            self.connection.close_after_answer()  # as hypercorn would, but without saying so
         await super().stream_send(event)
 
     async def _create_stream(self, request: h11.Request) -> None:
@@ -83,10 +101,11 @@ class HTTP2(H2Protocol):
             else:
                 await super()._handle_events([event])
         await self._flush()
+        await trio.lowlevel.checkpoint()  # Many kinds of frame pass without one.
 
     async def _create_stream(self, request: h2.events.RequestReceived) -> None:
         request.headers = [
-            (name, quote_from_bytes(value, _PRINTABLE).encode() if name == b":path" else value)
+            (name, quote_from_bytes(value, _PRINTABLE).encode() if name in _READ_AS_ASCII else value)
             for name, value in request.headers
         ]
         await super()._create_stream(request)

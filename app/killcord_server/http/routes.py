@@ -2,14 +2,18 @@
 
 from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import Any, cast
 
 from quart import Response, request
+from quart.wrappers.base import BaseRequestWebsocket
 from quart_trio import QuartTrio
 from werkzeug.exceptions import MethodNotAllowed
+from werkzeug.routing import MapAdapter
 
 from killcord import ReplyCancelled
 from killcord_server.dialects import endpoints
 from killcord_server.http.access import Access
+from killcord_server.http.budget import Budget
 from killcord_server.http.exchange import Exchange, lifetime
 from killcord_server.http.failures import reported
 from killcord_server.http.model_routes import ModelRoutes
@@ -46,9 +50,8 @@ def build_app(service: Service, access: Access) -> QuartTrio:
         "/v1/models/<path:name>": operator.model,
     }
 
-    app = QuartTrio("killcord_server", static_folder=None)
-    app.asgi_http_class = Exchange
-    app.config.update(MAX_CONTENT_LENGTH=service.limits.body_bytes)
+    app = _App("killcord_server", static_folder=None)
+    app.asgi_http_class = cast("Any", partial(Exchange, service.limits.body_bytes, budget))
     app.url_map.merge_slashes = False  # it answers with a redirect, which clients do not follow for a POST
     for method, views in (("POST", posts), ("GET", gets)):
         for path, view in views.items():

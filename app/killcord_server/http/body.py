@@ -1,0 +1,63 @@
+"""A request's body, which is within the size limit and the budget from its first byte to its release."""
+
+import io
+
+import trio
+from werkzeug.exceptions import HTTPException, RequestEntityTooLarge, ServiceUnavailable
+
+from killcord_server.http.budget import Budget, Share
+
+# A body must leave this many times its size free. So the budget runs out for the largest first, and no
+# crowd of one size keeps much smaller ones out.
+_HEADROOM = 4
+
+
+class Body:
+    def __init__(self, declared_bytes: int, most_bytes: int, budget: Budget) -> None:
+        self._declared_bytes = declared_bytes
+        self._most_bytes = most_bytes
+        self._share = Share(budget)
+        self._buffer = io.BytesIO()  # gives up its bytes without a copy
+        self._changed = trio.lowlevel.ParkingLot()
+        self._refusal: HTTPException | None = None
+        self._complete = False
+        self._taken = False
+        self.add(b"", last=False)
+
+    def add(self, data: bytes, *, last: bool) -> None:
+        if self._buffer.closed:
+            return
+        self._buffer.write(data)
+        self._share.resize(size := self._buffer.tell())
+        self._complete = last
+        if max(size, self._declared_bytes) > self._most_bytes:
+            self._refuse(RequestEntityTooLarge(f"the body is larger than {self._most_bytes} bytes"))
+        elif data and not self._share.leaves_free(_HEADROOM * size):
+            self._refuse(ServiceUnavailable("the bodies of open requests leave no room for one of this size"))
+        self._changed.unpark_all()
+
+    def take(self) -> bytes | None:
+        """All of it, or `None` while more is to come. It goes on counting, for what is parsed from it."""
+        if self._refusal:
+            raise self._refusal
+        if not self._complete:
+            return None
+        self._taken = True
+        with self._buffer:
+            return self._buffer.getvalue()
+
+    async def changed(self) -> None:
+        await self._changed.park()
+
+    def release_unless_taken(self) -> None:
+        if not self._taken:
+            self.release()
+
+    def release(self) -> None:
+        """What arrives after this is thrown away."""
+        self._buffer.close()
+        self._share.resize(0)
+
+    def _refuse(self, refusal: HTTPException) -> None:
+        self._refusal = refusal
+        self.release()
