@@ -81,6 +81,10 @@ def serve(
         "api-key", "A key that clients must send. Repeat it for several.", False)] = None,
     api_key_file: Annotated[Path | None, _flag(
         "api-key-file", "A file with a key on each line.", **_FILE)] = None,
+    operator_keys: Annotated[list[str] | None, _flag(
+        "operator-key", "A key that may also unload models and cancel any request.", False)] = None,
+    operator_key_file: Annotated[Path | None, _flag(
+        "operator-key-file", "A file with such a key on each line.", **_FILE)] = None,
     no_api_key: Annotated[bool, _flag("no-api-key", "Listen beyond loopback with no key.")] = False,
     allow_hosts: Annotated[list[str] | None, _flag(
         "allow-host", "A domain by which a server with no key may be reached.", False)] = None,
@@ -117,14 +121,19 @@ def serve(
         "delivery_seconds": delivery_seconds,
         "stall_seconds": stall_seconds,
     }
-    keys = _keys(api_keys, api_key_file)
+    access = Access(
+        keys=_keys("API", api_keys, api_key_file),
+        operator_keys=_keys("operator", operator_keys, operator_key_file),
+        hosts=allow_hosts or (),
+        origins=allow_origins or (),
+    )
     plan = startup.Plan(
         models=models or [DEFAULT_MODEL],
         settings=settings,
         idle_seconds=idle_unload_seconds or math.inf,
         host=host,
         port=port,
-        access=Access(keys=keys, hosts=allow_hosts or (), origins=allow_origins or ()),
+        access=access,
         open_to_all=no_api_key,
         tls=server.tls_context(tls_cert, tls_key) if tls_cert else None,
         limits=Limits(send_seconds=send_seconds, drain_seconds=drain_seconds, connections=max_connections),
@@ -138,14 +147,14 @@ def _chosen(switch: _Switch) -> bool | None:
     return None if switch == "auto" else switch == "on"
 
 
-def _keys(given: list[str] | None, file: Path | None) -> list[str]:
+def _keys(kind: str, given: list[str] | None, file: Path | None) -> list[str]:
     lines = _read_text(file).splitlines() if file else []
     keys = [key.strip() for key in (*(given or ()), *(re.sub(r"(^|\s)#.*", "", line) for line in lines))]
     keys = [key for key in keys if key]
-    if (given or file or "KILLCORD_API_KEY" in os.environ) and not keys:
-        raise KillcordError("the API key is empty")  # A server meant to have one must not start open.
+    if (given or file or f"KILLCORD_{kind.upper()}_KEY" in os.environ) and not keys:
+        raise KillcordError(f"the {kind} key is empty")  # A server meant to have one must not start open.
     if not all(key.isascii() and key.isprintable() for key in keys):
-        raise KillcordError("an API key has characters that no HTTP header can carry")
+        raise KillcordError(f"an {kind} key has characters that no HTTP header can carry")
     return keys
 
 

@@ -87,7 +87,7 @@ async def _listen(plan: Plan) -> list[trio.SocketListener]:
     except (OSError, UnicodeError) as error:
         raise KillcordError(f"cannot listen on {plan.host} port {plan.port}: {error}") from None
     addresses = (ipaddress.ip_address(listener.socket.getsockname()[0]) for listener in listeners)
-    if not (plan.access.keys or plan.open_to_all or all(address.is_loopback for address in addresses)):
+    if not (plan.access.all_keys or plan.open_to_all or all(address.is_loopback for address in addresses)):
         raise KillcordError(
             f"{plan.host} is reachable from other machines: give --api-key, or --no-api-key to let anyone in"
         )

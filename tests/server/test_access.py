@@ -1,5 +1,6 @@
 """Keys, foreign pages, TLS and the limits on connections and bodies."""
 
+import itertools
 import json
 import os
 import ssl
@@ -20,9 +21,10 @@ from killcord_server.limits import Limits
 from support.clients import Http2, connect, http1_request, read_until
 from support.engines import HI, load, until, user
 from support.processes import SCRIPTED, server_process
-from support.serving import CHAT, serving
+from support.serving import CHAT, events_of, serving
 
 KEYS = Access(keys=["first-key", "c2Vjb25k=x=="])
+STREAM = {"messages": HI, "stream": True}
 
 
 async def test_every_path_but_health_needs_a_key():
@@ -80,6 +82,85 @@ async def test_each_key_has_its_own_cache_and_cancels_only_its_own_requests():
 
 
 @pytest.mark.parametrize(
+    ("access", "may"),
+    [
+        (Access(), True),
+        (Access(keys=["mine"]), True),
+        (Access(keys=["mine", "mine"]), True),
+        (Access(operator_keys=["mine"]), True),
+        (Access(keys=["theirs"], operator_keys=["mine"]), True),
+        (Access(keys=["theirs", "mine"], operator_keys=["mine"]), True),
+        (Access(keys=["theirs", "mine"]), False),
+        (Access(keys=["mine"], operator_keys=["theirs"]), False),
+    ],
+)
+@pytest.mark.parametrize(("path", "refusal"), [("/models/unload", 403), ("/requests/victim/cancel", 404)])
+async def test_only_an_operator_or_the_only_key_ends_others_requests(access, may, path, refusal):
+    headers = {"x-api-key": "theirs" if "theirs" in access.all_keys else "mine", "x-request-id": "victim"}
+    async with serving(ScriptedBackend(step_seconds=0.002), access=access) as server:
+        async with server.http.stream("POST", CHAT, json=STREAM, headers=headers) as victim:
+            response = await server.http.post(path, headers={"x-api-key": "mine"})
+            assert response.status_code == (200 if may else refusal)
+            assert ("--operator-key" in response.text) == (response.status_code == 403)
+            if may:
+                assert "error" in events_of((await victim.aread()).decode())[-1]
+            else:
+                assert load(server.engine) == (1, 0)
+
+
+async def test_an_operator_who_cancels_its_own_request_spares_others_with_the_same_id():
+    theirs, mine = ({"x-api-key": key, "x-request-id": "1"} for key in ("theirs", "mine"))
+    access = Access(keys=["theirs"], operator_keys=["mine"])
+    async with (
+        serving(ScriptedBackend(step_seconds=0.002), access=access) as server,
+        server.http.stream("POST", CHAT, json=STREAM, headers=theirs),
+        server.http.stream("POST", CHAT, json=STREAM, headers=mine) as own,
+    ):
+        await server.http.post("/requests/1/cancel", headers=mine)
+        assert b"cancelled" in await own.aread()
+        assert server.engine.status().totals.cancelled == 1
+
+
+def test_operator_keys_come_from_a_variable_and_a_file_and_close_the_server_to_others(tmp_path, monkeypatch):
+    monkeypatch.setenv("KILLCORD_OPERATOR_KEY", "one two")
+    (tmp_path / "operators").write_text("three # a comment")
+    with server_process(*SCRIPTED, "babbles", "--operator-key-file", tmp_path / "operators") as (_, url):
+        for key, status in {"one": 200, "two": 200, "three": 200, "four": 401}.items():
+            assert httpx.post(url + "/models/unload", headers={"x-api-key": key}).status_code == status
+
+
+ODD_VALUES = [
+    *(b"Basic " + rest for rest in ("é".encode(), b"/w==", b"=", b"")),
+    *(b"", b"\xff", b"\x01", b"\x7f", b"a\x85", b"a\xa0", b"\xb2", b"a..b", b"xn--", b"[", b'a b="'),
+    *(b"-1", b"1e999", b"9" * 5000, b"a" * 70 + b".b", b"http://\xe9", b"websocket", b"100-continue"),
+]
+
+
+@pytest.mark.parametrize("access", [Access(origins=["*"]), Access(keys=["key"], origins=["*"])])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("authorization", "x-api-key", "host", "origin", "access-control-request-headers", "cookie"),
+        *("content-length", "content-type", "transfer-encoding", "expect", "upgrade", "connection"),
+        *("x-request-id", "x-request-timeout"),
+    ],
+)
+async def test_no_header_value_is_the_servers_fault(access, name, caplog):
+    body = b'{"prompt": "a", "max_tokens": 1}'
+    usual = {"host": b"localhost", "origin": b"http://a", "content-length": b"%d" % len(body)}
+    async with serving(ScriptedBackend(), access=access) as server:
+        for method, value in itertools.product((b"POST", b"OPTIONS"), ODD_VALUES):
+            lines = [b"%b: %b\r\n" % (key.encode(), text) for key, text in (usual | {name: value}).items()]
+            async with await connect(server.port) as client:
+                await client.send_all(
+                    b"%b /v1/completions HTTP/1.1\r\n%b\r\n%b" % (method, b"".join(lines), body)
+                )
+                status = int((await read_until(client, b"\r\n")).split()[1])
+            assert status < 500 or (name, status) == ("transfer-encoding", 501), value
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(
     ("headers", "status"),
     [
         ({"host": "localhost:8080"}, 200),
@@ -131,7 +212,11 @@ async def test_cors_is_for_the_origins_named():
 
 @pytest.mark.parametrize(
     ("variables", "complaint"),
-    [({"KILLCORD_HOST": "0.0.0.0"}, "--api-key"), ({"KILLCORD_API_KEY": ""}, "is empty")],
+    [
+        ({"KILLCORD_HOST": "0.0.0.0"}, "--api-key"),
+        ({"KILLCORD_API_KEY": ""}, "API key is empty"),
+        ({"KILLCORD_OPERATOR_KEY": ""}, "operator key is empty"),
+    ],
 )
 def test_a_server_does_not_start_open_by_mistake(variables, complaint):
     command = [*SCRIPTED, "babbles", "--port", "0"]

@@ -1,5 +1,6 @@
 """Who may use the server: API keys, and the checks that keep foreign web pages out."""
 
+import base64
 import hashlib
 import hmac
 import ipaddress
@@ -17,27 +18,29 @@ _PRIVATE_SUFFIXES = (".localhost", ".internal")
 @dataclass(frozen=True, kw_only=True)
 class Access:
     keys: Collection[str] = ()
+    operator_keys: Collection[str] = ()
     hosts: Collection[str] = ()
     origins: Collection[str] = ()
+
+    @property
+    def all_keys(self) -> set[str]:
+        return {*self.keys, *self.operator_keys}
+
+    def is_operator(self, owner: str) -> bool:
+        """Whether they may end requests that are not their own. With one key or none, all are."""
+        return len(self.all_keys) <= 1 or owner in map(_digest, self.operator_keys)
 
     def owner(self, request: Request) -> str:
         """Who is asking, as a name that reveals nothing of the key. Raises if they may not."""
         self.check_origin(request)
-        if not self.keys:
+        if not self.all_keys:
             self._check_host(request)
             return ""
-        # Basic is what a browser can send when it opens the status page.
-        credentials = request.authorization
-        offered = [
-            request.headers.get("x-api-key"),
-            credentials and (credentials.token or credentials.password),
-        ]
-        if credentials and credentials.type == "bearer":  # werkzeug takes a token with "=" for parameters
-            offered.append(request.headers["authorization"].partition(" ")[2].strip())
+        offered = [request.headers.get("x-api-key"), _key_in(request.headers.get("authorization", ""))]
         digests = [_digest(key) for key in offered if key]
         matches = [
             ours
-            for ours in map(_digest, self.keys)
+            for ours in map(_digest, self.all_keys)
             for theirs in digests
             if hmac.compare_digest(ours, theirs)
         ]
@@ -82,6 +85,16 @@ class Access:
 
 def _host(request: Request) -> str:
     return request.headers.get("host", "")
+
+
+def _key_in(authorization: str) -> str:
+    scheme, _, credentials = authorization.partition(" ")
+    if scheme.lower() != "basic":
+        return credentials.strip()
+    try:  # Basic is what a browser can send when it opens the status page.
+        return base64.b64decode(credentials).decode().partition(":")[2]
+    except ValueError:
+        return ""
 
 
 def _digest(key: str) -> str:

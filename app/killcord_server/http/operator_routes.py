@@ -3,12 +3,13 @@
 import msgspec
 from prometheus_client import CONTENT_TYPE_LATEST
 from quart import Response
-from werkzeug.exceptions import NotFound
+from werkzeug.exceptions import Forbidden, NotFound
 
 from killcord import EngineUnavailable
 from killcord_server.dialects import endpoints, openai
 from killcord_server.dialects.base import read_body
 from killcord_server.hosting import HostedModel
+from killcord_server.http.access import Access
 from killcord_server.http.exchange import lifetime
 from killcord_server.http.service import Service, json_response
 from killcord_server.monitor import page, report
@@ -19,7 +20,8 @@ class _Named(msgspec.Struct):
 
 
 class OperatorRoutes:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, access: Access) -> None:
+        self._access = access
         self._service = service
         self._models = service.models
         self._page = page.load()
@@ -53,13 +55,22 @@ class OperatorRoutes:
         return json_response({"model": model.name, "state": "loaded"})
 
     async def unload(self) -> Response:
+        if not self._access.is_operator(lifetime().ticket.owner):
+            raise Forbidden(
+                "unloading ends other keys' requests, so it needs a key that the server was given "
+                "with --operator-key or --operator-key-file"
+            )
         model = await self._named()
         await model.unload()
         return json_response({"model": model.name, "state": "unloaded"})
 
     async def cancel(self, name: str) -> Response:
         owner = lifetime().ticket.owner
-        tickets = [one for one in self._service.tickets if one.owner == owner and one.answers_to(name)]
+        named = [ticket for ticket in self._service.tickets if ticket.answers_to(name)]
+        # Clients choose ids, so an operator's own request may share one with others'.
+        tickets = [ticket for ticket in named if ticket.owner == owner]
+        if not tickets and self._access.is_operator(owner):
+            tickets = named
         if not tickets:
             raise NotFound("you have no open request with this id")
         for ticket in tickets:

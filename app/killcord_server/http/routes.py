@@ -25,8 +25,16 @@ _RETRY_AFTER_SECONDS = "1"
 Views = dict[str, Callable[..., Awaitable[Response]]]
 
 
-def build_app(service: Service, access: Access) -> QuartTrio:
-    model, operator = ModelRoutes(service), OperatorRoutes(service)
+class _App(QuartTrio):
+    def create_url_adapter(self, request: BaseRequestWebsocket | None) -> MapAdapter | None:
+        """Routes without `Host`: Quart's own reading of a malformed one fails outside any error handler."""
+        if request is None:
+            return None
+        return self.url_map.bind("", default_method=request.method, path_info=request.path)
+
+
+def build_app(service: Service, access: Access, budget: Budget) -> QuartTrio:
+    model, operator = ModelRoutes(service), OperatorRoutes(service, access)
     posts: Views = {
         path: partial(model.generate, dialect.read) for path, dialect in endpoints.ENDPOINTS.items()
     }
