@@ -7,7 +7,6 @@ from dataclasses import dataclass
 class Limits:
     body_bytes: int = 16 * 2**20
     uploading_bytes: int = 512 * 2**20  # of all open requests' bodies, and input that is yet to be parsed
-    json_depth: int = 256
     connections: int = 2048
     upload_seconds: float = 60.0
     upload_pause_seconds: float = 10.0

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import platform
+import sys
 
 import psutil
 import trio
@@ -11,10 +12,13 @@ from killcord_server.http.service import Service
 
 _OWN_DESCRIPTORS = 256
 _M_ARENA_MAX = -8
+_SWITCH_SECONDS = 0.0005
 QUIET_SECONDS = 2.0
 
 
 def prepare(connections: int) -> None:
+    # A step lets go of the interpreter dozens of times, and each time waits this long for a busy thread.
+    sys.setswitchinterval(_SWITCH_SECONDS)
     if psutil.LINUX:  # whose usual soft limit is 1,024 descriptors
         soft, hard = psutil.Process().rlimit(psutil.RLIMIT_NOFILE)
         wanted = min(hard, 2 * connections + _OWN_DESCRIPTORS)

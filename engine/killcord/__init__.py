@@ -33,10 +33,11 @@ from killcord.events import (
 )
 from killcord.models import LocalModel
 from killcord.observer import Observer
+from killcord.offloading import Offloader
 from killcord.opening import fetch_model, open_engine
 from killcord.progress import Progress
 from killcord.replies import EmbeddingGroup, Group, Reply
-from killcord.requests import ChatRequest, CompletionRequest, Request
+from killcord.requests import ChatRequest, CompletionRequest, Request, Sampling
 from killcord.settings import KVType, Settings
 from killcord.status import CacheStatus, EngineInfo, LiveRequest, Outcome, Span, Status, Totals
 
@@ -67,6 +68,7 @@ __all__ = [
     "Message",
     "ModelError",
     "Observer",
+    "Offloader",
     "OneOf",
     "Outcome",
     "Output",
@@ -80,6 +82,7 @@ __all__ = [
     "ReplyClosed",
     "Request",
     "Result",
+    "Sampling",
     "Settings",
     "Span",
     "Status",

@@ -73,11 +73,11 @@ class Engine:
         return await self._runtime.texts.render(request)
 
     async def tokenize(self, text: str, *, add_bos: bool = False, markers: bool = True) -> list[int]:
-        """With `markers` false, control markers in the text stay text."""
+        """`add_bos` adds all that the model expects around a text. Without `markers`, they stay text."""
         return await self._runtime.texts.tokenize(text, add_bos, markers)
 
     async def detokenize(self, tokens: Sequence[int]) -> str:
-        return b"".join(await self.pieces(tokens)).decode(errors="replace")
+        return await self._runtime.texts.detokenize(tokens)
 
     async def pieces(self, tokens: Sequence[int]) -> list[bytes]:
         """What each token stands for, markers too. A piece need not be whole characters."""

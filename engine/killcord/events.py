@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Literal
 
+import msgspec
+
 from killcord.chat.tools import ToolCall
 
 CacheMatch = Literal["cold", "whole", "extended", "diverged", "evicted"]
@@ -17,11 +19,12 @@ FinishCause = Literal[
     "default_cap",
     "repetition",
     "malformed_call",
+    "grammar_limit",
 ]
 
 
-@dataclass(frozen=True, slots=True)
-class Logprob:
+# A reply can hold millions, and the garbage collector would stop every thread to visit them.
+class Logprob(msgspec.Struct, frozen=True, gc=False):
     """A token's log-probability under the model, before any bias, penalty or temperature."""
 
     token: int

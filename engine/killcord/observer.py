@@ -4,7 +4,10 @@ from killcord.status import Outcome
 
 
 class Observer:
-    """Subclass it, and pass one to `open_engine`. It is called on the trio thread, and must not raise."""
+    """Subclass it, and pass one to `open_engine`. It is called on the trio thread.
+
+    A method that raises is logged, and not called again.
+    """
 
     def first_token(self, seconds: float) -> None:
         """Since the request arrived."""

@@ -2,22 +2,25 @@
 
 import logging
 import os
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from functools import partial
-from typing import Concatenate, ParamSpec
+from typing import Any, Concatenate, ParamSpec
+
+import trio
 
 from killcord.backend.protocol import Backend, Loader
 from killcord.cache.prefixes import Memory, PrefixCache
 from killcord.chat.prompts import Prompter
 from killcord.engine import Engine
-from killcord.generation.grammars import Grammars
 from killcord.generation.records import Records
 from killcord.generation.runtime import Runtime
 from killcord.generation.texts import Texts
+from killcord.grammar.vocabulary import Vocabulary
 from killcord.models import LocalModel, find_model
 from killcord.observer import Observer
 from killcord.progress import Progress
+from killcord.requests import Sampling
 from killcord.scheduling.cost import StepCost
 from killcord.scheduling.pacing import Limits
 from killcord.scheduling.scheduler import Scheduler
@@ -33,30 +36,40 @@ _MOST_CHECKPOINT_BYTES = 8 * 2**30
 _Options = ParamSpec("_Options")
 
 
+class _Opening:
+    """A class, not a generator, so that Ctrl-C cannot land between starting the worker and owning it."""
+
+    def __init__(self, model: Model, make_settings: Callable[[], Settings]) -> None:
+        self._model = model
+        self._make_settings = make_settings
+
+    @trio.lowlevel.enable_ki_protection
+    async def __aenter__(self) -> Engine:
+        settings = self._make_settings()
+        loader = self._model if isinstance(self._model, Loader) else _llama(self._model)
+        backend = await run_slow(
+            partial(loader.load, settings), settings.on_progress, lambda late: late.close()
+        )
+        try:
+            self._engine = Engine(_start(backend, settings))
+        except BaseException:
+            backend.close()
+            raise
+        return self._engine
+
+    @trio.lowlevel.enable_ki_protection
+    async def __aexit__(self, *_: object) -> None:
+        await self._engine.aclose()
+
+
 def _opener(
     make_settings: Callable[_Options, Settings],
 ) -> Callable[Concatenate[Model, _Options], AbstractAsyncContextManager[Engine]]:
     """Gives `open_engine` the keyword arguments of `Settings`, so that they are declared once."""
 
-    @asynccontextmanager
-    async def open_engine(
-        model: Model, /, *args: _Options.args, **options: _Options.kwargs
-    ) -> AsyncIterator[Engine]:
+    def open_engine(model: Model, /, *args: _Options.args, **options: _Options.kwargs) -> _Opening:
         """Load a GGUF file, a Hugging Face `repo[:quant]` or a safetensors folder. See `Settings`."""
-        settings = make_settings(*args, **options)
-        loader = model if isinstance(model, Loader) else _llama(model)
-        backend = await run_slow(
-            partial(loader.load, settings), settings.on_progress, lambda late: late.close()
-        )
-        try:
-            engine = Engine(_start(backend, settings))
-        except BaseException:
-            backend.close()
-            raise
-        try:
-            yield engine
-        finally:
-            await engine.aclose()
+        return _Opening(model, partial(make_settings, *args, **options))
 
     return open_engine
 
@@ -86,6 +99,8 @@ def _start(backend: Backend, settings: Settings) -> Runtime:
     budget = settings.checkpoint_bytes
     if budget is None:
         budget = min(model.spare_bytes // 4, _MOST_CHECKPOINT_BYTES)
+    own_sampling: Any = model.sampling
+    opening, closing = backend.tokenizer.wrapping()
     info = EngineInfo(
         model=model.name,
         description=model.description,
@@ -97,9 +112,13 @@ def _start(backend: Backend, settings: Settings) -> Runtime:
         vocabulary=backend.tokenizer.size,
         dimensions=model.embedding.dimensions if model.embedding else None,
         checkpoint_bytes=budget if model.needs_checkpoints else 0,
+        sampling=Sampling(**own_sampling),
+        opening_tokens=tuple(opening),
+        closing_tokens=tuple(closing),
     )
     prompter = Prompter(backend.tokenizer, settings.chat_template or model.chat_template)
-    texts = Texts(prompter, Grammars(backend.tokenizer, prompter.reply_markers), model.embedding)
+    vocabulary = Vocabulary(backend.tokenizer, prompter.reply_markers, model.suppressed_tokens)
+    texts = Texts(prompter, vocabulary, model.embedding)
     memory = Memory(
         cells=model.kv_tokens,
         ids=model.sequence_ids,
@@ -126,4 +145,4 @@ def _start(backend: Backend, settings: Settings) -> Runtime:
         StepCost(model.guessed_token_seconds),
     )
     worker = Worker(backend, scheduler, settings)
-    return Runtime(info, worker, texts, backend.tokenizer, Records(settings.observer or Observer()))
+    return Runtime(info, backend, worker, texts, Records(settings.observer or Observer()))

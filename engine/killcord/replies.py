@@ -57,7 +57,11 @@ class _Reader(_Handle, Generic[_Item]):
         return self
 
     async def __anext__(self) -> _Item:
-        self._received.extend(await self.receive())
+        self._generation.check_open()
+        if self._received:
+            await trio.lowlevel.checkpoint()
+        if not self._received:
+            self._received.extend(await self.receive())
         if not self._received:
             raise StopAsyncIteration
         return self._received.popleft()

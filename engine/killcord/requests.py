@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from numbers import Integral
 from typing import Any, Self
 
@@ -36,11 +36,12 @@ class Request:
     """The options that chats and completions share. See docs/library.md."""
 
     max_tokens: int | None = None
-    temperature: float = 0.8
-    top_k: int = 40
-    top_p: float = 0.95
-    min_p: float = 0.05
-    repeat_penalty: float = 1.0
+    # None leaves each of these five to the model: see `Sampling`.
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repeat_penalty: float | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
@@ -56,11 +57,11 @@ class Request:
         object.__setattr__(self, "stop", () if self.stop is None else _as_tuple(self.stop))
         _refuse(
             max_tokens=self.max_tokens is not None and not_integer(self.max_tokens, 1),
-            temperature=not_number(self.temperature, 0, 100),
-            top_k=not_integer(self.top_k, 0),
-            top_p=not_number(self.top_p, 0, 1),
-            min_p=not_number(self.min_p, 0, 1),
-            repeat_penalty=not_number(self.repeat_penalty, 0.01, 100),
+            temperature=self.temperature is not None and not_number(self.temperature, 0, 100),
+            top_k=self.top_k is not None and not_integer(self.top_k, 0),
+            top_p=self.top_p is not None and not_number(self.top_p, 0, 1),
+            min_p=self.min_p is not None and not_number(self.min_p, 0, 1),
+            repeat_penalty=self.repeat_penalty is not None and not_number(self.repeat_penalty, 0.01, 100),
             presence_penalty=not_number(self.presence_penalty, -2, 2),
             frequency_penalty=not_number(self.frequency_penalty, -2, 2),
             logit_bias=self.logit_bias is not None and _not_bias(self.logit_bias),
@@ -84,6 +85,22 @@ class Request:
         return tuple(stop for stop in self.stop if stop)
 
 
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """What holds where a request does not say. These are llama.cpp's, for a model that does not either."""
+
+    temperature: float = 0.8
+    top_k: int = 40
+    top_p: float = 0.95
+    min_p: float = 0.05
+    repeat_penalty: float = 1.0
+    repeat_window: int = 64  # the latest tokens that `repeat_penalty` concerns, or -1 for all
+
+    def of(self, request: Request) -> Self:
+        given: Any = {name: getattr(request, name, None) for name in self.__dataclass_fields__}
+        return replace(self, **{name: value for name, value in given.items() if value is not None})
+
+
 @dataclass(frozen=True)
 class ChatRequest(Request):
     """The next assistant turn of a conversation, given as `Message`s or OpenAI-style dicts."""
@@ -100,6 +117,7 @@ class ChatRequest(Request):
     template_options: Mapping[str, Any] = field(default_factory=dict)
     conversation: tuple[Message, ...] = field(init=False, repr=False, compare=False)
     functions: tuple[Tool, ...] = field(init=False, repr=False, compare=False)  # the tools, checked
+    _size: int = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -118,11 +136,12 @@ class ChatRequest(Request):
             continue_last=not_flag(self.continue_last) or (self.continue_last and self._not_continuable()),
             template_options=bool(taken) and f"cannot set {', '.join(taken)}",
         )
+        size = sum(m.size for m in self.conversation) + sum(tool.size for tool in self.functions)
+        object.__setattr__(self, "_size", size + (len(str(options)) if options else 0))
 
     @property
     def size(self) -> int:
-        options = len(str(self.template_options)) if self.template_options else 0
-        return sum(m.size for m in self.conversation) + sum(tool.size for tool in self.functions) + options
+        return self._size
 
     @property
     def wants_reasoning(self) -> bool | None:

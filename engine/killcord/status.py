@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from killcord.requests import Sampling
+
 Phase = Literal["waiting", "paused", "prefill", "decode"]
 Outcome = Literal["finished", "cancelled", "failed"]
 
@@ -21,6 +23,9 @@ class EngineInfo:
     vocabulary: int
     dimensions: int | None  # of its vectors, if it is an embedding model
     checkpoint_bytes: int  # 0 for a model that needs no checkpoints
+    sampling: Sampling
+    opening_tokens: tuple[int, ...]  # that the model expects before a text, such as BOS or CLS
+    closing_tokens: tuple[int, ...]  # and after it
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +43,7 @@ class LiveRequest:
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """One choice's time in a slot, by `time.monotonic`."""
+    """One choice's time in a slot, by `time.monotonic`. One that a pause has ended has no `outcome`."""
 
     id: str
     slot: int

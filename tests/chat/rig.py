@@ -17,7 +17,7 @@ from killcord.chat.prompts import Prompter
 from killcord.events import merged
 from killcord.sampling.sampler import Sample
 from killcord.testing.vocabulary import ScriptedTokenizer
-from support.prompting import NOW, prepared
+from support.prompting import NOW, grammar_of, prepared
 
 _CONTROL = r"<[|｜][^<>\s'\"]+>|<\w+_of_turn>|<\w+\|>|\[/?[A-Z_]{4,}\]"
 _TURN_ENDS = re.compile(
@@ -127,6 +127,9 @@ class Rig:
 
     def prepare(self, messages=(QUESTION,), **options):
         return prepared(self.prompter, ChatRequest(messages, **options))
+
+    def grammar(self, messages=(QUESTION,), **options):
+        return grammar_of(self.prompter, ChatRequest(messages, **options))
 
     def text(self, messages=(QUESTION,), **options):
         return unescape(self.prompter.render(ChatRequest(messages, **options), NOW))

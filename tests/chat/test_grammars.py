@@ -19,7 +19,7 @@ from killcord import (
     Tool,
     UseTool,
 )
-from support.prompting import prepared
+from support.prompting import grammar_of
 
 AWKWARD = {
     "$schema": "http://json-schema.org/draft-07/schema#",
@@ -68,7 +68,7 @@ def test_a10_whatever_the_grammar_allows_is_a_valid_call(name, schema):
         "tool_choice": UseTool("f"),
         "reasoning": False,
     }
-    grammar = rig.prepare(**options).grammar
+    grammar = rig.grammar(**options)
     texts = list(filter(None, (sampled(grammar, random) for _ in range(8))))
     assert len(texts) >= 4
     for text in texts:
@@ -81,7 +81,7 @@ def test_a10_whatever_the_grammar_allows_is_a_valid_call(name, schema):
 def test_with_tools_a_reply_is_calls_or_the_output(name):
     rig = rig_of(name)
     options = {"tools": TOOLS, "output": JsonObject()}
-    grammar = rig.prepare(**options).grammar
+    grammar = rig.grammar(**options)
     calling = rig.written(Message("assistant", "", tool_calls=(call(),)))
     assert accepts(grammar, calling) and len(rig.read(calling, **options).tool_calls) == 1
     assert not accepts(grammar, rig.format.answer + "Hello")
@@ -102,19 +102,17 @@ def test_with_tools_a_reply_is_calls_or_the_output(name):
 def test_an_output_applies_after_the_reasoning(name, output, good, bad):
     rig = rig_of(name)
     thought, opening = rig.format.thinking.open + "Any {text}." + rig.format.thinking.close, rig.format.answer
-    grammar = rig.prepare(output=output).grammar
+    grammar = rig.grammar(output=output)
     assert accepts(grammar, thought + opening + good) and accepts(grammar, opening + good)
     assert not accepts(grammar, thought + opening + bad) and not accepts(grammar, thought)
     assert rig.read(thought + opening + good, output=output).text == good
-    assert not accepts(rig.prepare(output=output, reasoning=False).grammar, thought + opening + good)
-    completion = prepared(rig.prompter, CompletionRequest("x", output=output)).grammar
+    assert not accepts(rig.grammar(output=output, reasoning=False), thought + opening + good)
+    completion = grammar_of(rig.prompter, CompletionRequest("x", output=output))
     assert accepts(completion, good) and not accepts(completion, bad)
 
 
 def test_a_forced_call_is_forced_as_far_as_its_first_value():
-    grammar = (
-        rig_of("Hermes").prepare(tools=TOOLS, tool_choice=UseTool("get_weather"), reasoning=False).grammar
-    )
+    grammar = rig_of("Hermes").grammar(tools=TOOLS, tool_choice=UseTool("get_weather"), reasoning=False)
     assert (
         matcher(grammar).compute_ff_bytes() == b'<tool_call>\n{"name": "get_weather", "arguments": {"city": "'
     )
@@ -123,13 +121,13 @@ def test_a_forced_call_is_forced_as_far_as_its_first_value():
 def test_one_call_at_a_time():
     rig = rig_of("Hermes")
     two = rig.written(Message("assistant", "", tool_calls=(call(), call())))
-    assert accepts(rig.prepare(tools=STRICT).grammar, two)
-    assert not accepts(rig.prepare(tools=STRICT, parallel_tool_calls=False).grammar, two)
+    assert accepts(rig.grammar(tools=STRICT), two)
+    assert not accepts(rig.grammar(tools=STRICT, parallel_tool_calls=False), two)
 
 
 def test_nothing_to_enforce_is_no_grammar():
-    assert rig_of("Hermes").prepare(tools=TOOLS).grammar is None
-    assert rig_of("Hermes").prepare(tools=STRICT, tool_choice="none").grammar is None
+    assert rig_of("Hermes").grammar(tools=TOOLS) is None
+    assert rig_of("Hermes").grammar(tools=STRICT, tool_choice="none") is None
 
 
 @own_templates
@@ -137,9 +135,9 @@ def test_nothing_to_enforce_is_no_grammar():
 def test_a11_a12_what_cannot_be_enforced_is_refused_if_strict_and_else_relaxed(name, value):
     rig = rig_of(name)
     with pytest.raises(InvalidRequest, match="cannot be enforced") as refusal:
-        rig.prepare(tools=[TOOLS[0], Tool("f", "", holding(value), strict=True)])
+        rig.grammar(tools=[TOOLS[0], Tool("f", "", holding(value), strict=True)])
     assert refusal.value.field == "tools[1].parameters"
-    relaxed = rig.prepare(tools=[Tool("f", "", holding(value))], tool_choice="required").grammar
+    relaxed = rig.grammar(tools=[Tool("f", "", holding(value))], tool_choice="required")
     written = (Message("assistant", "", tool_calls=(call("f", {"a": a}),)) for a in ("b", [], 1))
     assert any(accepts(relaxed, rig.written(turn)) for turn in written)
     assert not accepts(relaxed, rig.written(Message("assistant", "", tool_calls=(call("f", {}),))))
@@ -156,7 +154,7 @@ def test_a11_a12_what_cannot_be_enforced_is_refused_if_strict_and_else_relaxed(n
 )
 def test_a11_an_output_that_cannot_be_enforced_is_refused(output, field):
     with pytest.raises(InvalidRequest) as refusal:
-        rig_of("Hermes").prepare(output=output)
+        rig_of("Hermes").grammar(output=output)
     assert refusal.value.field == field
 
 
@@ -168,7 +166,7 @@ def test_a12_twenty_large_tools(name):
         for index in range(19)
     ] + [TOOLS[0]]
     assert sum(tool.size for tool in tools) > 70_000
-    grammar = rig.prepare(tools=tools, tool_choice="required").grammar
+    grammar = rig.grammar(tools=tools, tool_choice="required")
     assert accepts(grammar, rig.written(Message("assistant", "", tool_calls=(call(),))))
 
 
@@ -187,10 +185,29 @@ def test_a_budget_closes_the_reasoning_at_a_whole_character(name):
     assert not any(watch.feed(token) for token in rest)
     choice = rig.read(tokens + rest, **options)
     assert (choice.reasoning, choice.text) == ("🌧🌧", "Yes.")
-    assert accepts(ready.grammar, rig.tokenizer.decode(tokens + rest))
+    assert accepts(rig.grammar(**options), rig.tokenizer.decode(tokens + rest))
 
 
 @pytest.mark.parametrize("text", ["No reasoning at all, however long.", "<think>ab</think>Done, and more."])
 def test_a_budget_leaves_the_answer_and_the_models_own_ending_alone(text):
     watch = rig_of("Hermes").prepare(reasoning_budget=5).reasoning_limit.watch()
     assert not any(watch.feed(token) for token in text.encode())
+
+
+@pytest.mark.parametrize("name", ["Gemma 4", "Qwen XML", "GLM"])
+@pytest.mark.parametrize(("least", "most"), [(3, 30), (64, 90), (70, 72), (70, 99)])
+def test_both_lengths_of_a_string_hold_exactly(name, least, most):
+    rig = rig_of(name)
+    syntax = rig.format.arguments
+    marker = getattr(syntax, "quote", None) or syntax.close.strip()
+    tool = Tool(
+        "f", "", {"properties": {"a": {"type": "string", "minLength": least, "maxLength": most}}}, strict=True
+    )
+    grammar = rig.grammar(tools=[tool], tool_choice="required")
+
+    def allows(text):
+        turn = Message("assistant", "", tool_calls=(call("f", {"a": "TEXT"}),))
+        return accepts(grammar, rig.written(turn).replace("TEXT", text))
+
+    assert [length for length in range(most + 3) if allows("<" * length)] == list(range(least, most + 1))
+    assert not any(allows(("é" * at + marker).ljust(most, "x")) for at in range(most))

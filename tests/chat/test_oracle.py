@@ -43,17 +43,17 @@ def test_the_grammar_accepts_what_the_template_writes(name):
     rig, options = rig_of(name), options_for(name)
     text = rig.written(turn_for(name), **options)
     for tools, choice in ((STRICT, "auto"), (STRICT, "required"), (TOOLS, "required")):
-        assert accepts(rig.prepare(tools=tools, tool_choice=choice, **options).grammar, text)
-    assert not accepts(rig.prepare(tools=STRICT, tool_choice=UseTool("get"), **options).grammar, text)
+        assert accepts(rig.grammar(tools=tools, tool_choice=choice, **options), text)
+    assert not accepts(rig.grammar(tools=STRICT, tool_choice=UseTool("get"), **options), text)
     with_prose = rig.written(turn_for(name, "One moment."), **options)
-    assert accepts(rig.prepare(tools=STRICT, **options).grammar, with_prose)
-    assert not accepts(rig.prepare(tools=STRICT, tool_choice="required", **options).grammar, with_prose)
+    assert accepts(rig.grammar(tools=STRICT, **options), with_prose)
+    assert not accepts(rig.grammar(tools=STRICT, tool_choice="required", **options), with_prose)
 
 
 @every_template
 def test_the_grammar_rejects_invalid_arguments(name):
     rig, options = rig_of(name), options_for(name)
-    grammars = [rig.prepare(tools=STRICT, tool_choice=how, **options).grammar for how in ("auto", "required")]
+    grammars = [rig.grammar(tools=STRICT, tool_choice=how, **options) for how in ("auto", "required")]
     changes = [
         {"days": 10},
         {"days": "x"},

@@ -257,3 +257,21 @@ def test_between_tags_an_enums_string_comes_before_a_constant(name, schema, text
     tools = [Tool("get_weather", "", {"properties": {"a": schema}}, strict=True)]
     choice = rig_of(name).read(one_call(name, {"a": text}), tools=tools)
     assert calls_of(choice) == [("get_weather", {"a": value})]
+
+
+@own_templates
+def test_a_reply_that_is_cut_short_anywhere_has_no_part_of_a_marker(name):
+    rig = rig_of(name)
+    calls = (call("get", {}), call("get", {"a": 1}))[: 1 if rig.format.between is None else 2]
+    thought = "Hm" if rig.format.thinking else ""
+    whole = rig.written(Message("assistant", "", reasoning=thought, tool_calls=calls)).encode()
+    for length in range(1, len(whole)):
+        choice = rig.read(whole[:length], last="max_tokens", tools=TOOLS)
+        assert (choice.text.strip(), thought.startswith(choice.reasoning.strip())) == ("", True), whole[
+            :length
+        ]
+
+
+def test_what_only_looked_like_a_marker_stays_in_an_answer_that_is_cut_short():
+    assert rig_of("Hermes").read("a <b", last="max_tokens", tools=TOOLS).text == "a <b"
+    assert rig_of("Hermes").read("<", last="max_tokens").text == "<"

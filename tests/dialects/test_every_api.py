@@ -207,3 +207,13 @@ async def test_media_are_refused_also_inside_a_tool_result(kind, media):
         for turns in (user([{"type": media}]), earlier + api.results(first, [{"type": media}])):
             message = await refusal(api.server, kind.path, kind.body(turns, [WEATHER]))
             assert f"[0] has type '{media}', which is not supported" in message
+
+
+@every_api
+@both_ways
+@pytest.mark.parametrize("choice", [None, "required"])
+async def test_a_call_that_is_cut_short_anywhere_leaves_no_markup(kind, stream, choice):
+    async with speaking(kind, tool_backend(OSLO)) as api:
+        for limit in (1, 5, 11, 14, 25, 40, len(OSLO) - 3):
+            answer = await api.ask(HI, stream, tools=[WEATHER], choice=choice, limit=limit, think=False)
+            assert (answer.text, answer.calls, answer.ending) == ("", [], "length"), limit

@@ -9,14 +9,14 @@ from pydantic import TypeAdapter
 
 from dialects.apis import CLOCK, MESSAGES, WEATHER, Messages, both_ways, refusal, speaking
 from dialects.scripts import call, last_prompt, think, tool_backend
-from killcord import Reasoning, Text
+from killcord import Reasoning, Sampling, Text
 from killcord.testing import ScriptedBackend
 from killcord_server.dialects import endpoints
 from killcord_server.dialects.base import Failure, Stamp
 from support.engines import HI, user
 from support.serving import events_of, serving
 
-STAMP = Stamp("id", "model", created=0, prompt_tokens=1)
+STAMP = Stamp("id", "model", created=0, prompt_tokens=1, sampling=Sampling())
 HINT = {"cache_control": {"type": "ephemeral"}}
 ONE_LEADING_SYSTEM = (
     "{% for message in messages %}{% if message.role == 'system' and not loop.first %}"
@@ -62,7 +62,7 @@ async def test_a1_sixteen_streams_start_each_block_once_and_stop_it_before_the_n
 def test_a1_empty_deltas_start_no_block_and_none_twice():
     encoder = endpoints.ENDPOINTS[MESSAGES].read(json.dumps({"messages": HI}).encode()).encoder(STAMP)
     deltas = [Text(0, ""), Reasoning(0, ""), Reasoning(0, "a"), Text(0, ""), Reasoning(0, "b"), Text(0, "c")]
-    events = events_of(b"".join(encoder.events([(0, delta)]) for delta in deltas).decode())
+    events = events_of(b"".join(part for delta in deltas for part in encoder.events([(0, delta)])).decode())
     starts = [event["content_block"]["type"] for event in events if event["type"] == "content_block_start"]
     assert starts == ["thinking", "text"]
     assert [event["type"] for event in events].count("message_start") == 1

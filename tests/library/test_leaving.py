@@ -1,16 +1,20 @@
 """However a reply's block is left, its work stops (H7)."""
 
 import gc
+import itertools
 import signal
 import subprocess
 import sys
 import threading
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import trio
 
 import killcord
 from killcord.testing import ScriptedBackend
+from killcord.worker import loading
 from support.engines import HI, Gate, assert_free, collect, load, until
 
 
@@ -174,6 +178,89 @@ async def test_cancelling_a_load_stops_it():
             pytest.fail("the load cannot finish")
     assert loader.stopped
     assert reports[0].activity == "Loading"
+
+
+async def test_entering_an_engine_already_cancelled_loads_nothing_and_waits_for_nothing(monkeypatch):
+    monkeypatch.setattr(loading, "_TIDY_SECONDS", 3600)
+    backend = ScriptedBackend()
+    with trio.CancelScope() as scope:
+        scope.cancel()
+        async with killcord.open_engine(backend):
+            pytest.fail("it is cancelled")
+    assert not hasattr(backend, "info")
+
+
+def test_ctrl_c_at_any_line_of_opening_or_closing_leaves_no_thread():
+    owners = {"opening.py", "loading.py", "engine.py", "runtime.py", "loop.py", "offloading.py"}
+
+    def interrupt_at(line):
+        lines = itertools.count()
+
+        def trace(frame, event, _):
+            if event == "line" and next(lines) == line:
+                signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)  # trio's handler
+            return trace if Path(frame.f_code.co_filename).name in owners else None
+
+        async def main():
+            sys.settrace(trace)
+            try:
+                async with killcord.open_engine(backend):
+                    pass
+            finally:
+                sys.settrace(None)
+
+        backend = ScriptedBackend(chat_template=None)
+        try:
+            trio.run(main)
+        except KeyboardInterrupt:
+            assert backend.closed or not hasattr(backend, "info"), line
+            assert not any(thread.name == "killcord-worker" for thread in threading.enumerate()), line
+            return True
+        return False
+
+    assert sum(itertools.takewhile(bool, map(interrupt_at, itertools.count()))) > 100
+
+
+@pytest.mark.parametrize("method", ["first_token", "gap", "freed", "ended"])
+async def test_an_observer_that_raises_harms_nothing(method, caplog):
+    observer = killcord.Observer()
+    setattr(observer, method, lambda *_: 1 / 0)
+    backend = ScriptedBackend(step_seconds=0.001)
+    async with killcord.open_engine(backend, observer=observer) as engine:
+        for _ in range(2):
+            await by_break(engine)
+            assert load(engine) == (0, 0)
+            assert len((await collect(engine.chat(HI, max_tokens=5))).text) == 5
+    assert caplog.text.count(f"{method} raised") == 1
+
+
+async def test_iterating_over_waiting_events_handles_each_once():
+    backend = ScriptedBackend("a")
+    async with killcord.open_engine(backend) as engine:
+        async with engine.group([killcord.CompletionRequest("x")] * 500) as group:
+            await group.wait()
+            with mock.patch.object(group, "receive", wraps=group.receive) as receive:
+                assert len([event async for event in group]) == 1000
+    assert receive.call_count == 2
+
+
+@pytest.mark.parametrize("memory", ["attention", "recurrent"])
+@pytest.mark.parametrize("finishes", [True, False])
+async def test_pauses_give_no_slot_twice_and_leave_nothing_of_a_private_request(memory, finishes):
+    requests = [
+        killcord.CompletionRequest(letter * 40, max_tokens=400, namespace=None) for letter in "abcdef"
+    ]
+    backend = ScriptedBackend(memory=memory, step_seconds=0.0002)
+    async with killcord.open_engine(backend, kv_tokens=1000, slots=4) as engine:
+        async with engine.group(requests) as group:
+            await until(lambda: any(live.phase == "paused" for live in engine.status().requests))
+            if finishes:
+                await group.collect()
+        cache, spans = engine.status().cache, engine.timeline()
+    assert (cache.entries, cache.cached_tokens, cache.checkpoints) == (0, 0, 0)
+    assert {span.slot for span in spans} == {0, 1, 2, 3}
+    for one, other in itertools.combinations(spans, 2):
+        assert one.slot != other.slot or one.ended_at <= other.started_at or other.ended_at <= one.started_at
 
 
 def test_the_library_imports_nothing_of_the_web_stack():

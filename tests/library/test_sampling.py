@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from killcord import CompletionRequest
+from killcord import CompletionRequest, Sampling
 from killcord.backend.protocol import SHORTLIST
 from killcord.sampling.sampler import Sampler
 from killcord.sampling.topk import largest
@@ -18,7 +18,8 @@ CONTEXT = np.array([0, 1, 1], np.int32)
 
 
 def sampler(choice=0, **options):
-    return Sampler(CompletionRequest("x", **options), choice, end_tokens={2})
+    request = CompletionRequest("x", **options)
+    return Sampler(request, Sampling().of(request), choice, banned={2} if request.ignore_eos else ())
 
 
 def greedy(logits, count, **options):

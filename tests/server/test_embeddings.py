@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import openai
 import pytest
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
@@ -64,6 +65,26 @@ async def test_text_is_embedded_as_the_reference_tokenizers_ids_are():
         )
 
 
+async def test_token_ids_are_embedded_only_if_they_are_this_models():
+    async with serving(MINILM) as server, server.openai() as client:
+
+        async def vector(given, **extra):
+            return (
+                (await client.embeddings.create(model="any", input=given, extra_body=extra)).data[0].embedding
+            )
+
+        cat_to_openai = [4719]
+        for foreign in (cat_to_openai, [cat_to_openai], ["cat", [101, *cat_to_openai]]):
+            with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
+                await vector(foreign)
+        ids = (await server.http.post("/tokenize", json={"content": "cat", "add_special": True})).json()[
+            "tokens"
+        ]
+        assert ids == [101, 4937, 102]
+        assert await vector([ids]) == pytest.approx(await vector("cat"), abs=1e-6)
+        assert len(await vector([4937], model_token_ids=True)) == 384
+
+
 @pytest.mark.parametrize("slots", [1, 7, 255])
 async def test_the_longest_input_is_embedded_and_one_token_more_is_refused(slots):
     async with killcord.open_engine(MINILM, slots=slots) as engine:
@@ -79,7 +100,7 @@ async def test_the_longest_input_is_embedded_and_one_token_more_is_refused(slots
         ({"input": []}, "input"),
         ({"input": ["a", ""]}, "input[1]"),
         ({"input": ["a", {"image": "x"}]}, "input[1]"),
-        ({"input": [[1], [99999]]}, "input[1]"),
+        ({"input": [[1], [99999]], "model_token_ids": True}, "input[1]"),
         ({"input": "x" * 513}, "input[0]"),
         ({"input": ["a"] * 2049}, "input"),
         ({"input": "a", "dimensions": 4}, "dimensions"),
@@ -101,7 +122,7 @@ async def test_each_kind_of_model_refuses_the_others_work():
             "generates text" in (await server.http.post(PATH, json={"model": "scripted", "input": "a"})).text
         )
         assert "embedding model" in (await server.chat(model="embedder")).text
-        assert (await server.http.post(PATH, json={"model": "embedder", "input": [1, 2]})).status_code == 200
+        assert (await server.http.post(PATH, json={"model": "embedder", "input": "a"})).status_code == 200
 
 
 @pytest.mark.parametrize("way", WAYS_TO_LEAVE)

@@ -94,6 +94,7 @@ BODIES = {
         "input": ["a", [1, 2]],
         "encoding_format": "base64",
         "dimensions": 8,
+        "model_token_ids": True,
     },
     "/tokenize": {"model": "answers", "content": "a", "add_special": True, "with_pieces": True},
     "/detokenize": {"model": "answers", "tokens": [1, 2]},

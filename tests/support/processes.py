@@ -8,6 +8,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
 import pytest
 
 SCRIPTED = [sys.executable, str(Path(__file__).with_name("scripted_server.py"))]
@@ -44,3 +45,10 @@ def haproxy(first_url, second_url):
                 yield listener.getsockname()[1]
             finally:
                 process.kill()
+
+
+def grammar_processes(engine_process=None):
+    """Those that the fork servers of this process, or of another, have started."""
+    children = psutil.Process(engine_process).children()
+    servers = [child for child in children if child.is_running() and "forkserver" in "".join(child.cmdline())]
+    return [process for server in servers for process in server.children()]

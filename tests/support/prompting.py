@@ -2,11 +2,18 @@
 
 from datetime import datetime
 
+from killcord.chat.grammars import write_grammar
+
 NOW = datetime(2027, 1, 1)
 
 
 def prepared(prompter, request):
-    return prompter.prepare(request, 10**7, NOW, lambda: None)
+    return prompter.prepare(request, 10**7, NOW)
+
+
+def grammar_of(prompter, request):
+    constraint = prepared(prompter, request).constraint
+    return constraint and write_grammar(constraint)
 
 
 def prompt_of(prompter, request):

@@ -3,13 +3,13 @@
 import codecs
 import re
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 import msgspec
 
-from killcord import Event, InvalidRequest, Request, Result
+from killcord import Event, InvalidRequest, Request, Result, Sampling
 from killcord_server.dialects.names import ClientNames
 
 JSON = dict[str, Any]
@@ -38,18 +38,19 @@ class Stamp:
     model: str
     created: int
     prompt_tokens: int
+    sampling: Sampling
 
 
 class Encoder(Protocol):
     """Made for one request, so that no formatting state can leak into another."""
 
-    def events(self, events: Sequence[tuple[int, Event]]) -> bytes: ...
+    def events(self, events: Sequence[tuple[int, Event]]) -> Iterator[bytes]: ...
 
-    def keep_alive(self) -> bytes: ...
+    def keep_alive(self) -> Iterator[bytes]: ...
 
-    def end(self) -> bytes: ...
+    def end(self) -> Iterator[bytes]: ...
 
-    def error(self, failure: Failure) -> bytes: ...
+    def error(self, failure: Failure) -> Iterator[bytes]: ...
 
     def whole(self, results: Sequence[Result]) -> object: ...
 
@@ -102,7 +103,3 @@ def refusal(place: str, complaint: str) -> InvalidRequest:
 
 def unsupported_type(place: str, kind: object) -> InvalidRequest:
     return refusal(place, f"has type {reprlib.repr(kind)}, which is not supported")
-
-
-def sse(value: object) -> bytes:
-    return b"data: " + msgspec.json.encode(value) + b"\n\n"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 from killcord import (
     Event,
@@ -14,7 +15,8 @@ from killcord import (
     ToolCallFinished,
     ToolCallStarted,
 )
-from killcord_server.dialects.base import JSON, sse
+from killcord_server.dialects.base import JSON
+from killcord_server.dialects.encoding import sse
 
 Delta = Text | Reasoning | ToolArguments
 
@@ -40,11 +42,11 @@ class BlockEncoder:
         self._open: Block | None = None
         self._begun = False
 
-    def events(self, events: Sequence[tuple[int, Event]]) -> bytes:
+    def events(self, events: Sequence[tuple[int, Event]]) -> Iterator[bytes]:
         return self._write(message for _, event in events for message in self._take(event))
 
-    def end(self) -> bytes:
-        return b""
+    def end(self) -> Iterator[bytes]:
+        return iter(())
 
     def whole(self, results: Sequence[Result]) -> JSON:
         (choice,) = results[0].choices
@@ -52,13 +54,15 @@ class BlockEncoder:
             list(self._take(event))
         return self._whole(choice.finished)
 
-    def _write(self, messages: Iterable[JSON]) -> bytes:
+    def _write(self, messages: Iterable[JSON]) -> Iterator[bytes]:
         beginning = [] if self._begun else self._on_begin()
         self._begun = True
-        return b"".join(map(self._frame, [*beginning, *messages]))
+        for message in chain(beginning, messages):
+            yield from self._frame(message)
 
-    def _frame(self, message: JSON) -> bytes:
-        return f"event: {message['type']}\n".encode() + sse(message)
+    def _frame(self, message: JSON) -> Iterator[bytes]:
+        yield f"event: {message['type']}\n".encode()
+        yield from sse(message)
 
     def _take(self, event: Event) -> Iterator[JSON]:
         match event:

@@ -8,6 +8,7 @@ from typing import Any
 from killcord import Choice, CompletionRequest, Event, InvalidRequest, Logprob, Text
 from killcord_server.dialects import openai
 from killcord_server.dialects.base import JSON, Call, Stamp, Unsupported, read_body
+from killcord_server.dialects.encoding import LazyList
 from killcord_server.dialects.options import UNSUPPORTED, Body
 
 MAX_CHOICES = 2048  # prompts times n
@@ -68,6 +69,8 @@ class _Encoder(openai.CompletionEncoder):
         return {
             "tokens": [token for token, _ in chosen],
             "token_logprobs": [value for _, value in chosen],
-            "top_logprobs": [dict(map(openai.spelled, (*one.alternatives, one))) for one in logprobs],
+            "top_logprobs": LazyList(
+                lambda one: dict(map(openai.spelled, (*one.alternatives, one))), logprobs
+            ),
             "text_offset": offsets,
         }

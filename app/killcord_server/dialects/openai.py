@@ -1,13 +1,14 @@
 """What OpenAI's endpoints have in common."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
 import msgspec
 
 from killcord import Choice, Event, Finished, Logprob, Result, Text, Usage
 from killcord_server.dialects import anthropic
-from killcord_server.dialects.base import JSON, Failure, Stamp, sse
+from killcord_server.dialects.base import JSON, Failure, Stamp
+from killcord_server.dialects.encoding import LazyList, sse
 
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -31,36 +32,42 @@ class CompletionEncoder:
         self._head = {"id": self.id_prefix + stamp.id, "created": stamp.created, "model": stamp.model}
         self._finishes: list[Finished] = []
 
-    def events(self, events: Sequence[tuple[int, Event]]) -> bytes:
-        choices = self._openings()
+    def events(self, events: Sequence[tuple[int, Event]]) -> Iterator[bytes]:
+        for opening in self._openings():
+            yield from self._chunk([opening])
         for request, event in events:
             index = request * self._n + event.choice
             if isinstance(event, Finished):
                 self._finishes.append(event)
-                choices.append(self._choice(index, self._empty_delta(), None, event))
+                yield from self._chunk([self._choice(index, self._empty_delta(), None, event)])
             elif delta := self._delta(event):
                 logprobs = event.logprobs if isinstance(event, Text) else None
-                choices.append(self._choice(index, delta, logprobs or None))
-        return b"".join(self._chunk([choice]) for choice in choices)
+                yield from self._chunk([self._choice(index, delta, logprobs or None)])
 
-    def keep_alive(self) -> bytes:
+    def keep_alive(self) -> Iterator[bytes]:
         """An empty delta: unlike a comment, it reaches the idle timers of SDKs and agents."""
         choices = self._openings() or [self._choice(0, self._empty_delta(), None)]
         return self._chunk(choices)
 
-    def end(self) -> bytes:
-        return (self._chunk([], self._usage()) if self._with_usage else b"") + b"data: [DONE]\n\n"
+    def end(self) -> Iterator[bytes]:
+        if self._with_usage:
+            yield from self._chunk([], self._usage())
+        yield b"data: [DONE]\n\n"
 
-    def error(self, failure: Failure) -> bytes:
+    def error(self, failure: Failure) -> Iterator[bytes]:
         return sse(error_body(failure))
 
     def whole(self, results: Sequence[Result]) -> JSON:
-        choices = []
-        for index, choice in enumerate(choice for result in results for choice in result.choices):
-            self._finishes.append(choice.finished)
+        choices = [choice for result in results for choice in result.choices]
+        self._finishes += (choice.finished for choice in choices)
+
+        def described(index: int) -> JSON:
+            choice = choices[index]
             logprobs = choice.logprobs if self._with_logprobs else None
-            choices.append(self._choice(index, self._whole(choice), logprobs, choice.finished))
-        return self._head | {"object": self.whole_object, "choices": choices, "usage": self._usage()}
+            return self._choice(index, self._whole(choice), logprobs, choice.finished)
+
+        lazy = LazyList(described, range(len(choices)), at_once=1)
+        return self._head | {"object": self.whole_object, "choices": lazy, "usage": self._usage()}
 
     def _openings(self) -> list[JSON]:
         return []
@@ -87,7 +94,7 @@ class CompletionEncoder:
             choice |= {"finish_reason": finished.reason, "finish_cause": finished.cause}
         return choice
 
-    def _chunk(self, choices: list[JSON], usage: JSON | None = None) -> bytes:
+    def _chunk(self, choices: list[JSON], usage: JSON | None = None) -> Iterator[bytes]:
         chunk = self._head | {"object": self.chunk_object, "choices": choices}
         return sse(chunk | {"usage": usage} if self._with_usage else chunk)
 
@@ -106,8 +113,8 @@ def spelled(logprob: Logprob) -> tuple[str, float]:
     return logprob.piece.decode(errors="backslashreplace"), max(logprob.logprob, _LOWEST_LOGPROB)
 
 
-def logprob_entries(logprobs: Sequence[Logprob]) -> list[JSON]:
-    return [_entry(chosen) | {"top_logprobs": [*map(_entry, chosen.alternatives)]} for chosen in logprobs]
+def logprob_entries(logprobs: Sequence[Logprob]) -> LazyList:
+    return LazyList(lambda one: _entry(one) | {"top_logprobs": [*map(_entry, one.alternatives)]}, logprobs)
 
 
 def _entry(logprob: Logprob) -> JSON:

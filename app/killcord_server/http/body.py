@@ -3,9 +3,10 @@
 import io
 
 import trio
-from werkzeug.exceptions import HTTPException, RequestEntityTooLarge, ServiceUnavailable
+from werkzeug.exceptions import HTTPException, RequestEntityTooLarge, RequestTimeout, ServiceUnavailable
 
 from killcord_server.http.budget import Budget, Share
+from killcord_server.limits import Limits
 
 # A body must leave this many times its size free. So the budget runs out for the largest first, and no
 # crowd of one size keeps much smaller ones out.
@@ -13,9 +14,9 @@ _HEADROOM = 4
 
 
 class Body:
-    def __init__(self, declared_bytes: int, most_bytes: int, budget: Budget) -> None:
+    def __init__(self, declared_bytes: int, limits: Limits, budget: Budget) -> None:
         self._declared_bytes = declared_bytes
-        self._most_bytes = most_bytes
+        self._limits = limits
         self._share = Share(budget)
         self._buffer = io.BytesIO()  # gives up its bytes without a copy
         self._changed = trio.lowlevel.ParkingLot()
@@ -30,24 +31,26 @@ class Body:
         self._buffer.write(data)
         self._share.resize(size := self._buffer.tell())
         self._complete = last
-        if max(size, self._declared_bytes) > self._most_bytes:
-            self._refuse(RequestEntityTooLarge(f"the body is larger than {self._most_bytes} bytes"))
+        if max(size, self._declared_bytes) > (most := self._limits.body_bytes):
+            self._refuse(RequestEntityTooLarge(f"the body is larger than {most} bytes"))
         elif data and not self._share.leaves_free(_HEADROOM * size):
             self._refuse(ServiceUnavailable("the bodies of open requests leave no room for one of this size"))
         self._changed.unpark_all()
 
-    def take(self) -> bytes | None:
-        """All of it, or `None` while more is to come. It goes on counting, for what is parsed from it."""
+    async def read(self) -> bytes:
+        """All of it. It goes on counting, for what is parsed from it."""
+        whole, pause = self._limits.upload_seconds, self._limits.upload_pause_seconds
+        deadline = trio.current_time() + whole
+        while not (self._complete or self._refusal):
+            with trio.move_on_at(min(deadline, trio.current_time() + pause)) as pace:
+                await self._changed.park()
+            if pace.cancelled_caught:
+                raise RequestTimeout(f"a body must arrive within {whole:g} s, with no pause of {pause:g} s")
         if self._refusal:
             raise self._refusal
-        if not self._complete:
-            return None
         self._taken = True
         with self._buffer:
             return self._buffer.getvalue()
-
-    async def changed(self) -> None:
-        await self._changed.park()
 
     def release_unless_taken(self) -> None:
         if not self._taken:

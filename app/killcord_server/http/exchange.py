@@ -14,6 +14,7 @@ from quart_trio.asgi import TrioASGIHTTPConnection
 from killcord_server.http.body import Body
 from killcord_server.http.budget import Budget
 from killcord_server.http.tickets import Ticket
+from killcord_server.limits import Limits
 
 _KEY = "killcord.lifetime"
 _BEFORE_PATH = re.compile(r"^(https?://[^/]*)?/?", re.IGNORECASE)
@@ -27,6 +28,7 @@ class Lifetime:
     resources: AsyncExitStack
     nursery: trio.Nursery
     ticket: Ticket
+    body: Body
 
 
 def lifetime() -> Lifetime:
@@ -34,24 +36,23 @@ def lifetime() -> Lifetime:
 
 
 class Exchange(TrioASGIHTTPConnection):
-    def __init__(self, body_bytes: int, budget: Budget, *arguments: Any) -> None:
+    def __init__(self, limits: Limits, budget: Budget, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._body_bytes = body_bytes
+        self._limits = limits
         self._budget = budget
 
     async def __call__(self, receive: ASGIReceiveCallable, send: ASGISendCallable) -> None:
         # Quart fails on a target with an empty path or a malformed host, outside any error handler.
         self.scope["path"] = "/" + _BEFORE_PATH.sub("", self.scope["path"])
         incoming = self._create_request_from_scope(send)
-        body = Body(incoming.content_length or 0, self._body_bytes, self._budget)
-        incoming.body = cast("Any", body)
+        body = Body(incoming.content_length or 0, self._limits, self._budget)
         work = trio.CancelScope()
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._listen, body, receive, work)
             with work:
                 async with AsyncExitStack() as resources:
                     resources.callback(body.release)
-                    life = Lifetime(resources, nursery, Ticket(incoming.headers))
+                    life = Lifetime(resources, nursery, Ticket(incoming.headers), body)
                     cast("dict[str, object]", incoming.scope)[_KEY] = life
                     response = await self.app.handle_request(incoming)
                     assert isinstance(response, Response)

@@ -12,8 +12,8 @@ from killcord import ChatRequest, Engine
 from killcord_server.dialects import embeddings, endpoints, tokens
 from killcord_server.dialects.base import Call, Stamp
 from killcord_server.http.exchange import lifetime
-from killcord_server.http.service import Service, json_response
-from killcord_server.http.streaming import stream
+from killcord_server.http.service import Service
+from killcord_server.http.streaming import json_response, stream
 
 _Answer = TypeVar("_Answer")
 
@@ -31,7 +31,8 @@ class ModelRoutes:
             scope = engine.group(call.requests, id=ticket.id, owner=ticket.owner)
             with call.names.in_refusals():
                 group = ticket.accepted = await life.resources.enter_async_context(scope)
-            encoder = call.encoder(Stamp(ticket.id, name, int(time.time()), group.prompt_tokens))
+            sampling = engine.info.sampling.of(call.requests[0])
+            encoder = call.encoder(Stamp(ticket.id, name, int(time.time()), group.prompt_tokens, sampling))
             if call.streamed:
                 return await stream(group, encoder, service.limits.keep_alive_seconds)
             return json_response(encoder.whole(await group.collect()))
@@ -41,11 +42,11 @@ class ModelRoutes:
         with self._computing():
             body = await self._service.read(embeddings.read)
             name, engine = await self._service.engine(body.model)
-            embeddings.check_dimensions(body, engine.info)
+            embeddings.check(body, engine.info)
             scope = engine.embedding(body.inputs, id=life.ticket.id)
             group = life.ticket.accepted = await life.resources.enter_async_context(scope)
             result = await group.collect()
-        return json_response(await trio.to_thread.run_sync(embeddings.reply, body, name, result))
+        return json_response(embeddings.reply(body, name, result))
 
     async def count_tokens(self) -> Response:
         count = await self._about_chat("/v1/messages", Engine.count_tokens)
@@ -55,30 +56,34 @@ class ModelRoutes:
         return json_response({"prompt": await self._about_chat("/v1/chat/completions", Engine.render)})
 
     async def tokenize(self) -> Response:
-        body = await self._service.read(tokens.read_tokenize)
-        _, engine = await self._service.engine(body.model)
-        ids = await engine.tokenize(body.content, add_bos=body.add_special, markers=body.parse_special)
-        if not body.with_pieces:
-            return json_response({"tokens": ids})
-        pieces = await engine.pieces(ids)
-        return json_response(
-            {"tokens": await trio.to_thread.run_sync(list, map(tokens.with_piece, ids, pieces))}
-        )
+        with self._computing():
+            body = await self._service.read(tokens.read_tokenize)
+            _, engine = await self._service.engine(body.model)
+            ids = await engine.tokenize(body.content, add_bos=body.add_special, markers=body.parse_special)
+            if not body.with_pieces:
+                return json_response(tokens.reply(ids))
+            size = engine.info.vocabulary
+            wanted = ids if len(ids) < size else range(size)
+            return json_response(
+                tokens.reply(ids, dict(zip(wanted, await engine.pieces(wanted), strict=True)))
+            )
 
     async def detokenize(self) -> Response:
-        body = await self._service.read(tokens.read_detokenize)
-        _, engine = await self._service.engine(body.model)
-        return json_response({"content": await engine.detokenize(body.tokens)})
+        with self._computing():
+            body = await self._service.read(tokens.read_detokenize)
+            _, engine = await self._service.engine(body.model)
+            return json_response({"content": await engine.detokenize(body.tokens)})
 
     async def _about_chat(
         self, path: str, ask: Callable[[Engine, ChatRequest], Awaitable[_Answer]]
     ) -> _Answer:
-        call = await self._service.read(endpoints.ENDPOINTS[path].read)
-        (chat,) = call.requests
-        assert isinstance(chat, ChatRequest)
-        _, engine = await self._service.engine(call.model)
-        with call.names.in_refusals():
-            return await ask(engine, chat)
+        with self._computing():
+            call = await self._service.read(endpoints.ENDPOINTS[path].read)
+            (chat,) = call.requests
+            assert isinstance(chat, ChatRequest)
+            _, engine = await self._service.engine(call.model)
+            with call.names.in_refusals():
+                return await ask(engine, chat)
 
     @contextmanager
     def _computing(self) -> Iterator[None]:

@@ -11,7 +11,8 @@ from killcord_server.dialects.base import read_body
 from killcord_server.hosting import HostedModel
 from killcord_server.http.access import Access
 from killcord_server.http.exchange import lifetime
-from killcord_server.http.service import Service, json_response
+from killcord_server.http.service import Service
+from killcord_server.http.streaming import json_response
 from killcord_server.monitor import page, report
 
 

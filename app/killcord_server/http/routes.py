@@ -18,7 +18,8 @@ from killcord_server.http.exchange import Exchange, lifetime
 from killcord_server.http.failures import reported
 from killcord_server.http.model_routes import ModelRoutes
 from killcord_server.http.operator_routes import OperatorRoutes
-from killcord_server.http.service import Service, json_response
+from killcord_server.http.service import Service
+from killcord_server.http.streaming import json_response
 
 _RETRY_AFTER_SECONDS = "1"
 
@@ -59,7 +60,7 @@ def build_app(service: Service, access: Access, budget: Budget) -> QuartTrio:
     }
 
     app = _App("killcord_server", static_folder=None)
-    app.asgi_http_class = cast("Any", partial(Exchange, service.limits.body_bytes, budget))
+    app.asgi_http_class = cast("Any", partial(Exchange, service.limits, budget))
     app.url_map.merge_slashes = False  # it answers with a redirect, which clients do not follow for a POST
     for method, views in (("POST", posts), ("GET", gets)):
         for path, view in views.items():

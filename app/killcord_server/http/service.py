@@ -5,22 +5,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-import msgspec
 import trio
-from quart import Response, request
 
-from killcord import Engine, EngineUnavailable
+from killcord import Engine, EngineUnavailable, Offloader
 from killcord_server.hosting import HostedModel, Models
 from killcord_server.http.exchange import lifetime
+from killcord_server.http.json_limits import check_json
 from killcord_server.http.tickets import Ticket
-from killcord_server.http.uploads import Uploads, check_nesting
 from killcord_server.limits import Limits
 from killcord_server.monitor.metrics import Metrics
 
 logger = logging.getLogger("killcord.request")
 
 _Parsed = TypeVar("_Parsed")
-_INLINE_BYTES = 2**17
+_BYTES_A_CHARACTER = 8  # of a body, that take about as long to parse as a character does to tokenise
 
 
 @dataclass(eq=False)
@@ -33,20 +31,17 @@ class Service:
     request_ended: trio.Event = field(default_factory=trio.Event)
 
     def __post_init__(self) -> None:
-        self._uploads = Uploads(self.limits)
-        self._parsing = trio.CapacityLimiter(2)
+        self._parsing = Offloader()
 
     async def read(self, parse: Callable[[bytes], _Parsed]) -> _Parsed:
         """The request's body. A large one is parsed on a thread, so that the streams go on."""
-        body = await self._uploads.read(request)
+        body = await lifetime().body.read()
 
         def checked() -> _Parsed:
-            check_nesting(body, self.limits.json_depth)
+            check_json(body)
             return parse(body)
 
-        if len(body) <= _INLINE_BYTES:
-            return checked()
-        return await trio.to_thread.run_sync(checked, limiter=self._parsing)
+        return await self._parsing.run(len(body) // _BYTES_A_CHARACTER, checked)
 
     async def engine(self, name: str | None) -> tuple[str, Engine]:
         """A model's name and engine, which stays in use for the rest of the request."""
@@ -68,7 +63,3 @@ class Service:
         ticket = lifetime().ticket
         logger.info("id=%s outcome=%s cause=%s%s", ticket.id, outcome, cause, more)
         self.metrics.count_request(ticket.model, outcome, cause)
-
-
-def json_response(value: object, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(value), status, content_type="application/json")

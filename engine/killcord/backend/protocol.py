@@ -39,6 +39,7 @@ class Tokenizer(Protocol):
     added_bos: int | None  # the token that every prompt must begin with, if any
     bos_text: str
     eos_text: str
+    stretch: int | None  # characters to take at once, if not the usual number
 
     def encode(self, text: str, after: After) -> list[int]:
         """Plain text, with no invisible marker recognised. Some tokenizers add a space, by `after`."""

@@ -8,7 +8,7 @@ Between calls:
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
 
 from killcord.cache.checkpoints import Checkpoints
@@ -164,6 +164,14 @@ class PrefixCache:
             self.shelf.park(entry, self._now)
         else:
             self.shelf.discard(entry)
+
+    def forget_if_unused(self, namespace: Hashable) -> None:
+        """For one that no later request can name. Pauses leave entries there."""
+        root = self.tree.roots.get(namespace)
+        entries = [entry for child in root.children.values() for entry in child.entries] if root else []
+        if all(entry.state in ("parked", "evicted") for entry in entries):
+            for entry in entries:
+                self.shelf.discard(entry)
 
     def take_operations(self) -> list[Operation]:
         operations, self.ledger.operations = self.ledger.operations, []

@@ -30,7 +30,10 @@ class Shelf:
                 self.discard(other)
 
     def discard(self, entry: Entry) -> None:
-        self._release(entry)
+        if entry.state == "evicted":
+            self._evicted.remove(entry)
+        else:
+            self._release(entry)
         self._tree.remove(entry)
 
     def make_room(self, cells: int, now: int) -> None:

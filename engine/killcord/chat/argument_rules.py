@@ -42,12 +42,10 @@ class ArgumentRules:
         if isinstance(syntax, Literals) and syntax.brackets == "{}":
             if syntax.quote and not (left or is_open):
                 return self._object(syntax, properties, required, 0)
-            # Properties that the schema merely tolerates are an invitation to ramble.
-            closed = (
-                not left and "properties" in root and keywords(root) <= {"type", "properties", "required"}
+            takes_none = root.get("properties") == {} and keywords(root) <= {"type", "properties"}
+            return self.rules.json(
+                {**root, "type": "object"} | ({"additionalProperties": False} if takes_none else {})
             )
-            extra = {"additionalProperties": False} if closed and properties == root["properties"] else {}
-            return self.rules.json({**root, "type": "object", **extra})
         if left and not self.rules.lenient:
             raise Unenforceable(
                 f"this model writes arguments one by one, where {sorted(left)} cannot be held"

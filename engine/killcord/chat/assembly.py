@@ -58,13 +58,17 @@ class Assembler:
         """`last` is set when the worker will sample no more. The text itself may end the choice sooner."""
         self.tokens.append(sample.token)
         token = sample.token
-        piece = b"" if last == "end_of_turn" else self._spellings.get(token) or self._tokenizer.piece(token)
+        is_end = last in ("end_of_turn", "grammar_limit")
+        piece = b"" if is_end else self._spellings.get(token) or self._tokenizer.piece(token)
         if last is None and self._cycles is not None and self._cycles.feed(token):
             last = "repetition"
-        text = self._utf8.decode(piece, final=last is not None)
+        text = self._utf8.decode(piece)
+        # Half a character after the start of a marker is more of that marker.
+        if last is not None and not (self._parser and self._parser.holds_back):
+            text += self._utf8.decode(b"", final=True)
         start = self._decoded
         self._decoded += len(text)
-        if sample.logprob is not None and last != "end_of_turn":
+        if sample.logprob is not None and not is_end:
             others = tuple(
                 Logprob(other, self._tokenizer.piece(other), p) for other, p in sample.alternatives
             )

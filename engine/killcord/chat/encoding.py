@@ -8,8 +8,6 @@ from killcord.chat.markers import Markers
 from killcord.chat.stretches import STRETCH, stretches
 from killcord.errors import InvalidRequest
 
-__all__ = ["STRETCH", "Encoding", "Poll"]
-
 # Called between stretches of work with the number of tokens so far. It raises to stop the work.
 Poll = Callable[[int], None]
 
@@ -19,9 +17,8 @@ class Encoding:
         self.markers = Markers(tokenizer.markers, template)
         self._tokenizer = tokenizer
         self._spellings = {marker.token: marker.text.encode() for marker in tokenizer.markers}
-        self._interned = list(
-            range(tokenizer.size)
-        )  # An int of its own costs four times its place in a list.
+        # An int of its own costs four times its place in a list.
+        self._interned = list(range(tokenizer.size))
 
     def encode(self, text: str, poll: Poll, *, add_bos: bool = True, after: After = "nothing") -> Layout:
         bos = self._tokenizer.added_bos

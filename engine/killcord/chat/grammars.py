@@ -1,105 +1,125 @@
 """What a request insists on -> a grammar for the whole reply, in the format that the parser reads."""
 
-import hashlib
-import json
 import re
 from collections.abc import Callable, Mapping
-from functools import lru_cache
+from contextlib import suppress
+from dataclasses import dataclass
 
 from killcord.chat.argument_rules import ArgumentRules
-from killcord.chat.bounds import check_patterns, check_schema
 from killcord.chat.formats import Format
 from killcord.chat.lark import ANY_TEXT, Rules, Unenforceable, either, literal, regex
-from killcord.chat.outputs import JsonObject, JsonSchema, Output, Regex
-from killcord.chat.parsing import Expected
+from killcord.chat.outputs import JsonObject, JsonSchema, OneOf, Output, Regex
+from killcord.chat.parsing import Expected, Start
 from killcord.chat.scanning import GAP, between_gaps
-from killcord.chat.schemas import outline, without
-from killcord.chat.tools import ToolChoice, UseTool
+from killcord.chat.schemas import Schema, outline, without
+from killcord.chat.tools import Tool, ToolChoice, UseTool
 from killcord.errors import InvalidRequest
 
-_CACHED_TOOLS = 512
 _OFTEN_UNSUPPORTED = frozenset({"pattern", "format", "$schema"})
+# For a tool that is not strict, the most exact first.
+_RELAXATIONS: tuple[Callable[[Schema], Schema], ...] = (
+    dict,
+    lambda schema: without(schema, _OFTEN_UNSUPPORTED),
+    outline,
+    lambda _: {"type": "object"},
+)
 _JSON_TOKEN = re.compile(r'"[^"]*"|[:,] ?|.')
+_OUTPUT_PLACES = {JsonSchema: "output.schema", Regex: "output.pattern", OneOf: "output.choices"}
 
 
-class Grammars:
-    """Safe to use from several threads."""
+@dataclass(frozen=True, slots=True)
+class Constraint:
+    """All that a grammar depends on. A completion has no `format`."""
 
-    def __init__(self, format_: Format) -> None:
-        self._format = format_
-        # Agents send the same tools with every turn.
-        self._tool_rules = lru_cache(_CACHED_TOOLS)(self._make_tool_rules)
+    output: Output | None
+    format: Format | None = None
+    start: Start = "answer"
+    tools: tuple[Tool, ...] = ()
+    choice: ToolChoice = "auto"
+    parallel: bool = True
 
-    def of_completion(self, output: Output | None) -> str | None:
-        rules = Rules("reply")
-        return None if output is None else f"start: {_output(rules, output)}\n{rules}"
+    @classmethod
+    def of_chat(cls, expected: Expected, output: Output | None, choice: ToolChoice) -> "Constraint | None":
+        tools = tuple(Tool(tool.name, "", tool.parameters, tool.strict) for tool in expected.tools.values())
+        whole = cls(output, expected.syntax.format, expected.start, tools, choice, expected.parallel)
+        return whole if whole.must_call or output or any(tool.strict for tool in tools) else None
 
-    def of_chat(
-        self, expected: Expected, output: Output | None, choice: ToolChoice, poll: Callable[[], None]
-    ) -> str | None:
-        tools = expected.tools
-        must_call = choice == "required" or isinstance(choice, UseTool)
-        if not (must_call or output or any(tool.strict for tool in tools.values())):
-            return None
-        rules, format_ = Rules("reply"), self._format
-        answer = _output(rules, output) if output else ""
-        arguments, definitions = self._arguments(expected, choice, poll)
-        calls = _Calls(rules, format_, arguments, expected.parallel and not isinstance(choice, UseTool))
-        if not (must_call or output):
-            # Reasoning needs no rule of its own here: it is free text too.
-            start = either([ANY_TEXT, *calls.after_text()])
-        else:
-            options = [calls.at_once()] if arguments else []
-            if not must_call:
-                options.append(f"{literal('' if expected.start == 'answer' else format_.answer)} {answer}")
-            start = rules.rule(either(options))
-            if format_.thinking and expected.start in ("undecided", "opened", "reasoning"):
-                opening, closing = (
-                    literal(text.strip()) for text in (format_.thinking.open, format_.thinking.close)
-                )
-                thought = either(
-                    [f'{rules.text_through(closing)} "\\n"? "\\n"? {start}', *calls.after_text()]
-                )
-                start = f"{opening} {thought} | {start}" if expected.start == "undecided" else thought
-        return f"start: {start}\n{rules}{definitions}"
+    @property
+    def must_call(self) -> bool:
+        return self.choice == "required" or isinstance(self.choice, UseTool)
 
-    def _arguments(
-        self, expected: Expected, choice: ToolChoice, poll: Callable[[], None]
-    ) -> tuple[dict[str, str], str]:
-        """The rule for the arguments of each tool that may be called, and their definitions."""
-        names: dict[str, str] = {}
-        definitions: dict[str, str] = {}
-        for index, tool in enumerate(expected.tools.values()):
-            wanted = not isinstance(choice, UseTool) or choice.name == tool.name
-            if not (wanted or tool.strict):
-                continue
-            poll()
-            try:
-                name, text = self._tool_rules(json.dumps(tool.parameters), tool.strict)
-            except Unenforceable as error:
-                place = f"tools[{index}].parameters"
-                raise InvalidRequest(f"{place} is strict, but cannot be enforced: {error}", place) from None
-            if wanted:
-                names[tool.name], definitions[name] = name, text
-        return names, "".join(definitions.values())
+    @property
+    def relaxations(self) -> range:
+        """Those that give different grammars."""
+        return range(1 if all(tool.strict for tool in self.tools) else len(_RELAXATIONS))
 
-    def _make_tool_rules(self, schema_text: str, strict: bool) -> tuple[str, str]:
-        prefix = "tool_" + hashlib.sha256(f"{strict}{schema_text}".encode()).hexdigest()[:16]
+    @property
+    def place(self) -> str:
+        """Of what is to blame if the grammar as a whole is too much."""
+        strict = [f"tools[{index}].parameters" for index, tool in enumerate(self.tools) if tool.strict]
+        places = [*strict, *([_OUTPUT_PLACES.get(type(self.output), "output")] if self.output else [])]
+        return places[0] if len(places) == 1 else "tools"
 
-        def attempt(schema: Mapping[str, object]) -> tuple[str, str]:
-            check_schema(schema)
-            rules = Rules(prefix, lenient=not strict)
-            name = rules.rule(ArgumentRules(rules, self._format.arguments, schema).arguments())
-            rules.check(name or '""')
-            return name, str(rules)
 
-        schema = json.loads(schema_text)
-        for candidate in () if strict else (schema, without(schema, _OFTEN_UNSUPPORTED), outline(schema)):
-            try:
-                return attempt(candidate)
-            except Unenforceable:
-                continue
-        return attempt(schema if strict else {"type": "object"})
+def write_grammar(constraint: Constraint, relaxation: int = 0) -> str:
+    """In llguidance's Lark, with markers as plain text. What this costs has no bound."""
+    rules, format_, output = Rules("reply"), constraint.format, constraint.output
+    answer = _output(rules, output) if output else ""
+    if format_ is None:
+        return f"start: {answer}\n{rules}"
+    arguments, definitions = _arguments(constraint, format_, relaxation)
+    calls = _Calls(
+        rules, format_, arguments, constraint.parallel and not isinstance(constraint.choice, UseTool)
+    )
+    if not (constraint.must_call or output):
+        # Reasoning needs no rule of its own here: it is free text too.
+        start = either([ANY_TEXT, *calls.after_text()])
+    else:
+        options = [calls.at_once()] if arguments else []
+        if not constraint.must_call:
+            options.append(f"{literal('' if constraint.start == 'answer' else format_.answer)} {answer}")
+        start = rules.rule(either(options))
+        if format_.thinking and constraint.start in ("undecided", "opened", "reasoning"):
+            opening, closing = (
+                literal(text.strip()) for text in (format_.thinking.open, format_.thinking.close)
+            )
+            thought = either([f'{rules.text_through(closing)} "\\n"? "\\n"? {start}', *calls.after_text()])
+            start = f"{opening} {thought} | {start}" if constraint.start == "undecided" else thought
+    return f"start: {start}\n{rules}{definitions}"
+
+
+def _arguments(constraint: Constraint, format_: Format, relaxation: int) -> tuple[dict[str, str], str]:
+    """The rule for the arguments of each tool that may be called, and their definitions."""
+    names: dict[str, str] = {}
+    definitions: list[str] = []
+    for index, tool in enumerate(constraint.tools):
+        wanted = not isinstance(constraint.choice, UseTool) or constraint.choice.name == tool.name
+        if not (wanted or tool.strict):
+            continue
+        try:
+            name, text = _tool_rules(tool, f"tool_{index}", format_, relaxation)
+        except Unenforceable as error:
+            place = f"tools[{index}].parameters"
+            raise InvalidRequest(f"{place} is strict, but cannot be enforced: {error}", place) from None
+        if wanted:
+            names[tool.name] = name
+            definitions.append(text)
+    return names, "".join(definitions)
+
+
+def _tool_rules(tool: Tool, prefix: str, format_: Format, relaxation: int) -> tuple[str, str]:
+    def attempt(schema: Schema) -> tuple[str, str]:
+        rules = Rules(prefix, lenient=not tool.strict)
+        name = rules.rule(ArgumentRules(rules, format_.arguments, schema).arguments())
+        rules.check(name or '""')
+        return name, str(rules)
+
+    if tool.strict:
+        return attempt(tool.parameters)
+    for relax in _RELAXATIONS[relaxation:-1]:
+        with suppress(Unenforceable):
+            return attempt(relax(tool.parameters))
+    return attempt(_RELAXATIONS[-1](tool.parameters))
 
 
 class _Calls:
@@ -169,17 +189,13 @@ def _output(rules: Rules, output: Output) -> str:
         return rules.json({"type": "object"})
     try:
         if isinstance(output, JsonSchema):
-            place = "output.schema"
-            check_schema(output.schema)
             rule = rules.json(output.schema)
         elif isinstance(output, Regex):
-            place = "output.pattern"
-            check_patterns([output.pattern])
             rule = rules.terminal(regex(output.pattern))
         else:
-            place = "output.choices"
             rule = rules.terminal(either(list(map(literal, output.choices))) or '""')
         rules.check(rule)
     except Unenforceable as error:
+        place = _OUTPUT_PLACES[type(output)]
         raise InvalidRequest(f"{place} cannot be enforced: {error}", place) from None
     return rule

@@ -3,12 +3,25 @@
 import json
 import re
 
-from llguidance import LLMatcher, regex_to_lark
+import msgspec
+from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
+from killcord.chat.narrowing import narrowed
 from killcord.chat.schemas import Schema
 
+_encode = msgspec.json.Encoder(decimal_format="number").encode
 ANY_TEXT = "/(?s:.*)/"
 _ABOUT_THE_GRAMMAR = re.compile(r"(?m)^at \d+\(\d+\): |^ *\d+ \| .*|^ *\^+$")  # which the caller never saw
+# Its limits on compiling stay, for a quick refusal. Those on one token would end replies that take only
+# milliseconds for each, so they are a hundred times its own, and the process's allowance comes first.
+LIMITS = LLParserLimits(
+    max_items_in_row=200_000,
+    step_lexer_fuel=20_000_000,
+    step_max_items=5_000_000,
+    max_lexer_states=25_000_000,
+    precompute_large_lexemes=False,
+    verbose_errors=False,
+)
 
 
 class Unenforceable(Exception):
@@ -59,10 +72,16 @@ class Rules:
         # Fixed separators are forced without a step of the model, and leave no whitespace to loop on.
         options = {"whitespace_flexible": False, "item_separator": comma, "key_separator": colon}
         options |= {"lenient": self.lenient, "coerce_one_of": self.lenient}
-        return self.rule("%json " + json.dumps({**schema, "x-guidance": options}, ensure_ascii=False))
+        given, narrow = (
+            "%json " + _encode({**one, "x-guidance": options}).decode() for one in (schema, narrowed(schema))
+        )
+        if '"oneOf"' in given and not self.lenient:  # Branches that overlap as given may not once narrowed.
+            refusal = LLMatcher.validate_grammar(f"start: {given}", limits=LIMITS)
+            return self.rule(given if "oneOf" in refusal else narrow)
+        return self.rule(narrow)
 
     def check(self, start: str) -> None:
-        failed, messages = LLMatcher.validate_grammar_with_warnings(f"start: {start}\n{self}")
+        failed, messages = LLMatcher.validate_grammar_with_warnings(f"start: {start}\n{self}", limits=LIMITS)
         if failed or (messages and not self.lenient):
             raise Unenforceable(complaint(messages[0]))
 

@@ -84,6 +84,10 @@ class Parser:
     def in_marker(self) -> bool:
         return len(self._scanner.held.strip()) > 1
 
+    @property
+    def holds_back(self) -> bool:
+        return bool(self._scanner.held.strip())
+
     def feed(self, text: str) -> list[tuple[Event, int]]:
         """Events, each with the offset in the reply at which its text ends."""
         self._scanner.add(text)
@@ -95,6 +99,8 @@ class Parser:
     def end(self, *, cut: bool) -> list[tuple[Event, int]]:
         """`cut` unless the model itself ended the turn."""
         self._scanner.ended, self._cut = True, cut
+        if cut:  # Half a marker is no text. Where no call can begin, a lone "<" is likelier to be.
+            self._scanner.drops_from = 1 if self._expected.tools else 2
         return self.feed("")
 
     def _reply(self) -> Reading[None]:

@@ -1,6 +1,6 @@
 """A request -> its prompt."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from datetime import datetime
 
 import numpy as np
@@ -8,12 +8,13 @@ import numpy as np
 from killcord.backend.protocol import Tokenizer, Tokens
 from killcord.chat.budget import ReasoningLimit
 from killcord.chat.chats import Chats
-from killcord.chat.encoding import STRETCH, Encoding
+from killcord.chat.encoding import Encoding
 from killcord.chat.formats import format_of
-from killcord.chat.grammars import Grammars
+from killcord.chat.grammars import Constraint
 from killcord.chat.layout import Prompt
 from killcord.chat.parsing import Expected
 from killcord.chat.prepared import Prepared
+from killcord.chat.stretches import STRETCH
 from killcord.chat.template import ChatTemplate
 from killcord.errors import InvalidRequest, PromptTooLong
 from killcord.requests import ChatRequest, CompletionRequest, Request
@@ -38,23 +39,23 @@ class Prompter:
             self._spellings.keys()
         )  # invisible tokens that a reply spells out
         self._tokenizer = tokenizer
-        self._grammars = Grammars(format_)
         self._chats: Chats | None = None
         if template:
             compiled = ChatTemplate(template, tokenizer.bos_text, tokenizer.eos_text)
             self._chats = Chats(compiled, template, format_, self.encoding.markers)
 
-    def prepare(self, request: Request, ctx: int, now: datetime, poll: Callable[[], None]) -> Prepared:
-        """`poll` is called between stretches of work, and raises to stop it."""
-        prompt, expected = self._prompt(request, ctx, now, poll)
+    def prepare(self, request: Request, ctx: int, now: datetime) -> Prepared:
+        prompt, expected = self._prompt(request, ctx, now)
         limit = None
         if expected and isinstance(request, ChatRequest):
-            grammar = self._grammars.of_chat(expected, request.output, request.tool_choice, poll)
+            constraint = Constraint.of_chat(expected, request.output, request.tool_choice)
             limit = self._limit(request, expected)
             expected = None if expected.is_plain else expected
         else:
-            grammar = self._grammars.of_completion(request.output)
-        return Prepared(prompt, grammar, limit, expected, self._spellings if grammar or expected else {})
+            constraint = Constraint(request.output) if request.output else None
+        return Prepared(
+            prompt, constraint, limit, expected, self._spellings if constraint or expected else {}
+        )
 
     def _limit(self, request: ChatRequest, expected: Expected) -> ReasoningLimit | None:
         thinking = expected.syntax.format.thinking
@@ -68,9 +69,7 @@ class Prompter:
     def _piece(self, token: int) -> bytes:
         return self._spellings.get(token) or self._tokenizer.piece(token)
 
-    def _prompt(
-        self, request: Request, ctx: int, now: datetime, poll: Callable[[], None]
-    ) -> tuple[Prompt, Expected | None]:
+    def _prompt(self, request: Request, ctx: int, now: datetime) -> tuple[Prompt, Expected | None]:
         field = "messages" if isinstance(request, ChatRequest) else "prompt"
 
         def too_long(count: str) -> PromptTooLong:
@@ -81,7 +80,6 @@ class Prompter:
             )
 
         def check(count: int) -> None:
-            poll()
             # Counting goes on well past the limit, so that the error usually has the exact size.
             if count > 4 * ctx + STRETCH:
                 raise too_long(f"more than {count}")

@@ -3,6 +3,7 @@
 Each method gives the same result however the text is cut, and looks ahead by a bounded amount.
 """
 
+import math
 import re
 from collections.abc import Callable, Generator, Iterable
 from typing import TypeVar
@@ -65,6 +66,8 @@ Found = tuple[Pattern, re.Match[str]]
 class Scanner:
     def __init__(self) -> None:
         self.ended = False
+        # If the text ends in this many characters of a pattern, or more, they are dropped.
+        self.drops_from = math.inf
         self.position = 0  # characters taken in all
         self.record: list[str] | None = None  # gets what is taken
         self._text = ""
@@ -123,6 +126,9 @@ class Scanner:
             if found:
                 self.take(found.end() - self._at)
                 return pattern, found
+        is_marker = self.ended and len(self.held.strip()) >= self.drops_from
+        if is_marker and any(pattern.begun.fullmatch(self._text, self._at) for pattern in patterns.each):
+            self.take(len(self.held))
         return None
 
     def until(self, patterns: Patterns, sink: Sink) -> Reading[Found | None]:

@@ -17,7 +17,7 @@ _TYPE_NAMES = {
 ALL_TYPES = frozenset(_TYPE_NAMES.values())
 _ANNOTATIONS = frozenset(
     {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
-    | {"$schema", "$id", "$comment", "$defs", "definitions", "x-guidance"}
+    | {"$schema", "$id", "$comment", "$defs", "definitions", "x-guidance", "discriminator"}
 )
 _MAX_VISITS = 256  # references can go round in circles
 

@@ -8,31 +8,34 @@ class StopStrings:
     """Lets text through as soon as it cannot be the start of a stop string."""
 
     def __init__(self, stops: tuple[str, ...]) -> None:
-        self._stops = stops
+        # For each, where in the held text it may have begun. No place is tried again once it has failed.
+        self._starts = dict.fromkeys(stops, 0)
         self._held = ""
         self.matched: str | None = None
 
     def feed(self, text: str) -> str:
-        if not self._stops:
+        if not self._starts:
             return text
         text = self._held + text
-        found = [(text.find(stop), len(stop), stop) for stop in self._stops if stop in text]
-        if found:
+        places = ((text.find(stop, start), stop) for stop, start in self._starts.items())
+        if found := [(at + len(stop), at, stop) for at, stop in places if at >= 0]:
             # The one that is complete first, so that the cut does not depend on how text is tokenised.
-            start, _, self.matched = min(found, key=lambda hit: (hit[0] + hit[1], hit[0]))
+            _, end, self.matched = min(found)
             self._held = ""
-            return text[:start]
-        start = min(_start_of_overlap(text, stop) for stop in self._stops)
-        self._held = text[start:]
-        return text[:start]
+            return text[:end]
+        starts = {stop: _start_of_overlap(text, stop, start) for stop, start in self._starts.items()}
+        end = min(starts.values())
+        self._starts = {stop: start - end for stop, start in starts.items()}
+        self._held = text[end:]
+        return text[:end]
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
+        held, self._held, self._starts = self._held, "", dict.fromkeys(self._starts, 0)
         return held
 
 
-def _start_of_overlap(text: str, stop: str) -> int:
-    start = text.find(stop[0], max(0, len(text) - len(stop)))
+def _start_of_overlap(text: str, stop: str, earliest: int) -> int:
+    start = text.find(stop[0], max(earliest, len(text) - len(stop)))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)
     return len(text) if start < 0 else start

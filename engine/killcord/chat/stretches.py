@@ -30,7 +30,7 @@ class _Join(NamedTuple):
 
 def stretches(tokenizer: Tokenizer, text: str, after: After) -> Iterator[tuple[str, list[int]]]:
     """Parts of the text with their ids. Where a tokenizer normalises, the two correspond only roughly."""
-    width: int = getattr(tokenizer, "stretch", None) or STRETCH
+    width: int = tokenizer.stretch or STRETCH
     start, end, ids = 0, width, tokenizer.encode(text[:width], after)
     while end < len(text):
         join = _join(tokenizer, text, end, ids, width)

@@ -13,19 +13,20 @@ from collections.abc import Awaitable, Callable, Sequence
 import trio
 
 from killcord.errors import EngineUnavailable, GenerationFailed, KillcordError, ReplyCancelled, ReplyClosed
-from killcord.events import Event, merged
-from killcord.generation.records import span_of
+from killcord.events import Event
+from killcord.generation.records import spans_of
 from killcord.generation.run import Run, Strand
 from killcord.generation.runtime import RELEASE_SECONDS, Runtime
 from killcord.generation.strands import make_strand
+from killcord.offloading import to_the_end
 from killcord.requests import Request
-from killcord.status import LiveRequest, Span
+from killcord.status import LiveRequest, Outcome, Span
 from killcord.worker.job import Job, Update
 
 logger = logging.getLogger("killcord.generation")
 
 _WATCH_SECONDS = 1.0
-_LAG = 32  # a reader this many events behind gets them merged; others get one for each token
+_LINES_AT_ONCE = 64  # of the log, between which other tasks run
 
 
 class Generation:
@@ -43,6 +44,7 @@ class Generation:
         self._changed = trio.lowlevel.ParkingLot()
         self._over = trio.Event()  # no more events will come
         self._error: KillcordError | None = None
+        self._ending: tuple[Outcome, str] = ("cancelled", "left")  # of the requests that do not finish
         self._closed = False
         if not requests:
             self._over.set()
@@ -59,7 +61,7 @@ class Generation:
         ]
 
     def spans(self) -> list[Span]:
-        return [span for strand in self._submitted.values() if (span := span_of(strand))]
+        return [span for strand in self._submitted.values() for span in spans_of(strand)]
 
     async def open(self) -> None:
         """Everything that can be refused is refused here, before any work is queued."""
@@ -67,7 +69,7 @@ class Generation:
         self._runtime.join(self)
         try:
             readied = await self._runtime.texts.ready(
-                [run.request for run in self.runs], self._runtime.info.ctx
+                [run.request for run in self.runs], self._runtime.info.ctx, self._owner
             )
             await trio.lowlevel.checkpoint_if_cancelled()
             self._check()
@@ -81,11 +83,9 @@ class Generation:
 
     async def close(self) -> None:
         self._closed = True
-        self._stop("left")
+        self._stop("cancelled", "left")
         try:
-            with trio.move_on_after(RELEASE_SECONDS, shield=True):
-                while self._submitted and not self._runtime.problem():
-                    await self._changed.park()
+            await to_the_end(self._wind_up)
         finally:
             self._runtime.leave(self)
             # These refer back to us, and would keep their buffers until the garbage collector came.
@@ -93,19 +93,30 @@ class Generation:
             for run in self.runs:
                 run.strands.clear()
 
+    async def _wind_up(self) -> None:
+        for run in self.runs:
+            self._records.conclude(run, *self._ending)
+            if (run.index + 1) % _LINES_AT_ONCE == 0:
+                await trio.lowlevel.checkpoint()
+        with trio.move_on_after(RELEASE_SECONDS):
+            while self._submitted and not self._runtime.problem():
+                await self._changed.park()
+
     def cancel(self, cause: str) -> None:
         if not self._over.is_set():
             self._error = ReplyCancelled(cause)
-            self._stop(cause)
+            self._stop("cancelled", cause)
 
     def fail(self, error: KillcordError, culprit: Run | None = None) -> None:
         """Fail one request and cancel the others, or with no culprit fail them all."""
         if not self._over.is_set():
             self._error = error
             cause = "unavailable" if isinstance(error, EngineUnavailable) else "generation_failed"
-            for run in [culprit] if culprit else self.runs:
-                self._records.conclude(run, "failed", cause)
-            self._stop("group_failed")
+            if culprit:
+                self._records.conclude(culprit, "failed", cause)
+                self._stop("cancelled", "group_failed")
+            else:
+                self._stop("failed", cause)
 
     async def receive(self) -> list[tuple[int, Event]]:
         """Wait for events, and take all that are there, each with its request's index. Empty at the end."""
@@ -117,10 +128,7 @@ class Generation:
             self._check()
         events: list[tuple[int, Event]] = []
         for strand in self._unread:
-            assert strand.assembler
-            fresh = strand.assembler.events[strand.events_read :]
-            strand.events_read += len(fresh)
-            events += ((strand.run.index, event) for event in (merged(fresh) if len(fresh) > _LAG else fresh))
+            events += ((strand.run.index, event) for event in strand.read())
         self._unread.clear()
         return events
 
@@ -158,7 +166,7 @@ class Generation:
         runtime, jobs = self._runtime, []
         while self._backlog and len(self._submitted) < runtime.info.slots:
             run, choice = self._backlog.popleft()
-            strand = make_strand(run, choice, self._owner, runtime.info, runtime.tokenizer, self._on_update)
+            strand = make_strand(run, choice, self._owner, runtime, self._on_update)
             run.strands.append(strand)
             self._submitted[strand.job] = strand
             jobs.append(strand.job)
@@ -195,6 +203,7 @@ class Generation:
                 if not assembler.finished:
                     assembler.feed(sample, update.cause if count == len(update.samples) else None)
             if len(assembler.events) > strand.events_read:
+                strand.merge_unread()
                 self._unread[strand] = None
         if cause := strand.cause:
             self._unfinished -= 1
@@ -204,11 +213,14 @@ class Generation:
             if not self._unfinished:
                 self._over.set()
 
-    def _stop(self, cause: str) -> None:
+    def _stop(self, outcome: Outcome, cause: str) -> None:
+        """Only the requests under way are logged here. There can be thousands more, which `close` sees to."""
+        if not self._over.is_set():
+            self._ending = outcome, cause
         self._over.set()
         self._backlog.clear()
-        for run in self.runs:
-            self._records.conclude(run, "cancelled", cause)
+        for run in [*self.runs[:_LINES_AT_ONCE], *(strand.run for strand in self._submitted.values())]:
+            self._records.conclude(run, *self._ending)
         self._cancel(list(reversed(self._submitted)))  # the waiting first, or they take the freed slots
         self._changed.unpark_all()
 

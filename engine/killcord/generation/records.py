@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import Counter, deque
+from dataclasses import replace
 
 from killcord.generation.run import Run, Strand
 from killcord.observer import Observer
@@ -18,21 +19,29 @@ class Records:
         self.counts = Counter[str]()
         self.spans = deque[Span](maxlen=_REMEMBERED)
         self._observer = observer
+        self._switched_off: set[str] = set()
+
+    def _tell(self, method: str, *news: object) -> None:
+        if method not in self._switched_off:
+            try:
+                getattr(self._observer, method)(*news)
+            except Exception:
+                self._switched_off.add(method)
+                logger.exception("The observer's %s raised, and is not called again.", method)
 
     def output(self, strand: Strand, now: float) -> None:
         if strand.last_token_at is None:
             strand.first_token_at = now
-            self._observer.first_token(now - strand.run.created_at)
+            self._tell("first_token", now - strand.run.created_at)
         else:
-            self._observer.gap(now - strand.last_token_at)
+            self._tell("gap", now - strand.last_token_at)
         strand.last_token_at = now
 
     def released(self, strand: Strand) -> None:
         now = time.monotonic()
         if not strand.cause and (cancelled_at := strand.job.token.set_at):
-            self._observer.freed(now - cancelled_at)
-        if span := span_of(strand, now):
-            self.spans.append(span)
+            self._tell("freed", now - cancelled_at)
+        self.spans += spans_of(strand, now)
 
     def conclude(self, run: Run, outcome: Outcome, cause: str) -> None:
         """The first outcome stands. The log gets numbers and fixed words, never a user's text."""
@@ -40,7 +49,7 @@ class Records:
             return
         run.outcome = outcome
         self.counts[outcome] += 1
-        self._observer.ended(outcome, cause)
+        self._tell("ended", outcome, cause)
         now = time.monotonic()
 
         def milliseconds(moments: list[float | None], otherwise: float | None = None) -> str:
@@ -62,23 +71,27 @@ class Records:
         )
 
 
-def span_of(strand: Strand, ended_at: float | None = None) -> Span | None:
-    """None for a choice that never had a slot."""
-    job = strand.job
-    if job.slot is None or job.admitted_at is None:
-        return None
-    return Span(
-        id=job.request_id,
-        slot=job.slot,
-        started_at=job.admitted_at,
-        first_token_at=strand.first_token_at,
-        cancelled_at=None if strand.cause else job.token.set_at,
-        ended_at=ended_at,
-        outcome="finished" if strand.cause else strand.run.outcome,
-        prompt_tokens=job.sequence.prompt_length,
-        cached_tokens=job.sequence.cached,
-        generated_tokens=strand.generated,
-    )
+def spans_of(strand: Strand, released_at: float | None = None) -> list[Span]:
+    job, seatings = strand.job, list(strand.job.seatings)
+    spans = [
+        Span(
+            id=job.request_id,
+            slot=seating.slot,
+            started_at=seating.started_at,
+            first_token_at=strand.first_token_at and max(strand.first_token_at, seating.started_at),
+            cancelled_at=None,
+            ended_at=seating.ended_at or released_at,
+            outcome=None,
+            prompt_tokens=job.sequence.prompt_length,
+            cached_tokens=job.sequence.cached,
+            generated_tokens=strand.generated,
+        )
+        for seating in seatings
+    ]
+    if spans:
+        cancelled_at, outcome = (None, "finished") if strand.cause else (job.token.set_at, strand.run.outcome)
+        spans[-1] = replace(spans[-1], cancelled_at=cancelled_at, outcome=outcome)
+    return spans
 
 
 def _reuse(run: Run) -> str:

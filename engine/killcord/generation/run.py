@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 
 from killcord.backend.protocol import Logits
 from killcord.chat.assembly import Assembler
-from killcord.events import Choice, Result, merged
+from killcord.events import Choice, Event, Result, merged
 from killcord.generation.texts import Ready
 from killcord.requests import Request
 from killcord.status import Outcome
 from killcord.worker.job import Job
+
+_LAG = 32  # events
 
 
 @dataclass(eq=False, slots=True)
@@ -20,6 +22,7 @@ class Strand:
     job: Job
     assembler: Assembler | None
     events_read: int = 0
+    events_merged: int = 0  # how many there were when the unread ones were last merged
     first_token_at: float | None = None
     last_token_at: float | None = None
     vector: Logits | None = None
@@ -30,6 +33,20 @@ class Strand:
         if self.assembler is None:
             return None if self.vector is None else "embedded"
         return self.assembler.finished.cause if self.assembler.finished else None
+
+    def read(self) -> list[Event]:
+        assert self.assembler
+        fresh, lagged = self.assembler.events[self.events_read :], self.events_merged > self.events_read
+        self.events_read += len(fresh)
+        return list(merged(fresh)) if lagged else fresh
+
+    def merge_unread(self) -> None:
+        """A reader who lags gets deltas merged. It is done as they come, so that reading is quick."""
+        assert self.assembler
+        events, start = self.assembler.events, max(self.events_read, self.events_merged - 1)
+        if len(events) - start > _LAG:
+            events[start:] = merged(events[start:])
+            self.events_merged = len(events)
 
     @property
     def generated(self) -> int:

@@ -4,10 +4,11 @@ from typing import Protocol
 
 import trio
 
-from killcord.backend.protocol import Tokenizer
+from killcord.backend.protocol import Backend
 from killcord.errors import EngineUnavailable, KillcordError, QueueFull
 from killcord.generation.records import Records
 from killcord.generation.texts import Texts
+from killcord.offloading import to_the_end
 from killcord.status import EngineInfo, LiveRequest, Span, Status, Totals
 from killcord.worker.loop import Worker
 
@@ -30,16 +31,16 @@ class Member(Protocol):
 
 class Runtime:
     def __init__(
-        self, info: EngineInfo, worker: Worker, texts: Texts, tokenizer: Tokenizer, records: Records
+        self, info: EngineInfo, backend: Backend, worker: Worker, texts: Texts, records: Records
     ) -> None:
         self.info = info
         self.worker = worker
         self.texts = texts
-        self.tokenizer = tokenizer
+        self.tokenizer = backend.tokenizer
+        self.suppressed_tokens = backend.info.suppressed_tokens
         self.records = records
         self._members: dict[Member, None] = {}
         self._closed = False
-        self._closing = trio.Lock()
 
     def join(self, member: Member) -> None:
         if problem := self.problem():
@@ -66,11 +67,13 @@ class Runtime:
     def timeline(self) -> list[Span]:
         return [*self.records.spans, *(span for member in self._members for span in member.spans())]
 
+    @trio.lowlevel.enable_ki_protection
     async def close(self) -> None:
         self._closed = True
         for member in list(self._members):
-            member.fail(EngineUnavailable("the engine was closed"))
-        with trio.CancelScope(shield=True):
-            async with self._closing:
-                await self.texts.close()
-                await self.worker.stop(RELEASE_SECONDS)
+            member.fail(EngineUnavailable(self.worker.problem() or "the engine was closed"))
+        await to_the_end(self._shut_down)
+
+    async def _shut_down(self) -> None:
+        await self.texts.close()
+        await self.worker.stop(RELEASE_SECONDS)

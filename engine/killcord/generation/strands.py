@@ -3,30 +3,20 @@
 import secrets
 from collections.abc import Hashable
 
-from killcord.backend.protocol import Tokenizer
 from killcord.chat.assembly import Assembler
 from killcord.embeddings import EmbeddingRequest
 from killcord.events import FinishCause
 from killcord.generation.run import Run, Strand
-from killcord.generation.texts import Ready
-from killcord.requests import Request
+from killcord.generation.runtime import Runtime
 from killcord.sampling.guide import Guide
 from killcord.sampling.sampler import Sampler
 from killcord.scheduling.sequence import Sequence
-from killcord.status import EngineInfo
 from killcord.worker.job import Job, OnUpdate
 from killcord.worker.responders import Continuer, normalised
 
 
-def make_strand(
-    run: Run,
-    choice: int,
-    owner: str,
-    info: EngineInfo,
-    tokenizer: Tokenizer,
-    on_update: OnUpdate,
-) -> Strand:
-    request, ready = run.request, run.ready
+def make_strand(run: Run, choice: int, owner: str, runtime: Runtime, on_update: OnUpdate) -> Strand:
+    request, ready, info, tokenizer = run.request, run.ready, runtime.info, runtime.tokenizer
     assert ready
     prompt = ready.prepared.prompt
     if isinstance(request, EmbeddingRequest):
@@ -39,31 +29,28 @@ def make_strand(
     if limit > info.ctx - run.prompt_tokens:
         limit, cause = info.ctx - run.prompt_tokens, "context_full"
     namespace: Hashable = ready.unique if request.namespace is None else (owner, request.namespace)
-    guide = _guide(request, ready, tokenizer)
-    seeded = request.seed is not None and request.temperature > 0
-    sampler = Sampler(request, choice, tokenizer.end_tokens)
+    sampling = info.sampling.of(request)
+    seeded = request.seed is not None and sampling.temperature > 0
+    banned = (*runtime.suppressed_tokens, *(tokenizer.end_tokens if request.ignore_eos else ()))
+    sampler, guide = Sampler(request, sampling, choice, banned), None
+    if (budget := ready.prepared.reasoning_limit) or ready.lease:
+        guide = Guide(
+            choice,
+            sampler,
+            runtime.texts.vocabulary if ready.lease else None,
+            budget.watch().feed if budget else None,
+            skips=request.logprobs is None,  # a token that is not sampled has no logprob
+        )
     sequence = Sequence(
         prompt,
         limit,
         namespace,
-        repeatable=seeded or request.temperature == 0,
+        repeatable=seeded or sampling.temperature == 0,
         seeded=seeded,
         shortlist_suffices=guide is None and sampler.shortlist_suffices,
     )
     continuer = Continuer(sampler, guide, tokenizer.end_tokens, cause)
     assembler = Assembler(request, ready.prepared, secrets.token_hex(12), choice, tokenizer, sequence)
-    job = Job(run.id, choice, sequence, continuer, on_update, run.created_at)
+    job = Job(run.id, choice, sequence, continuer, on_update, run.created_at, ready.lease)
     job.worth_caching, job.may_stop_itself = request.namespace is not None, bool(request.stop_strings)
     return Strand(run, job, assembler)
-
-
-def _guide(request: Request, ready: Ready, tokenizer: Tokenizer) -> Guide | None:
-    limit = ready.prepared.reasoning_limit
-    if ready.matcher is None and limit is None:
-        return None
-    return Guide(
-        ready.matcher and ready.matcher.deep_copy(),
-        limit.watch().feed if limit else None,
-        end_token=min(tokenizer.end_tokens, default=0),
-        skips=request.logprobs is None,  # a token that is not sampled has no logprob
-    )

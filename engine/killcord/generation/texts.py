@@ -1,13 +1,15 @@
-"""Rendering and tokenising, off the event loop when the text is long."""
+"""All that a request needs before it is accepted, and what is answered without a slot."""
 
-from collections.abc import Callable, Sequence
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
 import trio
-from llguidance import LLMatcher
 
 from killcord.backend.protocol import Embedding
 from killcord.chat.layout import Prompt
@@ -17,100 +19,119 @@ from killcord.chat.prompts import Prompter
 from killcord.checks import not_text
 from killcord.embeddings import EmbeddingRequest
 from killcord.errors import EngineUnavailable, InvalidRequest, PromptTooLong
-from killcord.generation.grammars import Grammars
+from killcord.grammar.pool import Grammar, GrammarPool, Lease
+from killcord.grammar.vocabulary import Vocabulary
+from killcord.offloading import INLINE_SIZE, Offloader
 from killcord.requests import ChatRequest, Request
 from killcord.settings import MAX_TOKENS
 
 _Result = TypeVar("_Result")
 
-_INLINE_CHARACTERS = 2000  # about a millisecond of work, which is not worth a thread
 _PER_REQUEST = 100
-_THREADS = 4
+_PER_VOCABULARY = 2**19
+_SLICE = 2**14  # of tokens
+_MOST_DETOKENIZED = 2**25
 
 
 @dataclass(frozen=True, slots=True)
 class Ready:
     prepared: Prepared
-    matcher: LLMatcher | None = None
+    lease: Lease | None = None
     unique: object = field(default_factory=object)  # a namespace that no other request has
 
 
 class Texts:
-    def __init__(self, prompter: Prompter, grammars: Grammars, embedding: Embedding | None) -> None:
+    def __init__(self, prompter: Prompter, vocabulary: Vocabulary, embedding: Embedding | None) -> None:
+        self.vocabulary = vocabulary
         self._prompter = prompter
-        self._grammars = grammars
         self._embedding = embedding
-        self._limiter = trio.CapacityLimiter(_THREADS)
+        self._offloader = Offloader()
+        self._grammars = GrammarPool(partial(self._run, _PER_VOCABULARY, lambda: vocabulary.pieces))
+        self._calls: set[trio.CancelScope] = set()
+        self._call_ended = trio.lowlevel.ParkingLot()
         self._closed = False
 
-    async def ready(self, requests: Sequence[Request], ctx: int) -> list[Ready]:
-        def one(index: int, request: Request, poll: Callable[[], None]) -> Ready:
-            poll()
+    async def ready(self, requests: Sequence[Request], ctx: int, owner: str) -> list[Ready]:
+        pickles: dict[bytes, bytes] = {}  # the requests of a group often share one constraint
+
+        def one(index: int, request: Request) -> tuple[Prepared, bytes]:
             if isinstance(request, EmbeddingRequest):
-                return Ready(Prepared(self._embedding_input(request, f"input[{index}]", ctx, poll)))
+                return Prepared(self._embedding_input(request, f"input[{index}]", ctx)), b""
             if self._embedding:
                 raise InvalidRequest("this is an embedding model, and cannot generate text", "model")
-            prepared = self._prompter.prepare(request, ctx, datetime.now(), poll)
-            return Ready(prepared, self._grammars.compiled(prepared.grammar) if prepared.grammar else None)
+            prepared = self._prompter.prepare(request, ctx, datetime.now())
+            pickled = pickle.dumps(prepared.constraint) if prepared.constraint else b""
+            return prepared, pickles.setdefault(pickled, pickled)
 
-        return await self._run(
-            sum(map(_effort, requests)), lambda poll: [one(*each, poll) for each in enumerate(requests)]
+        each = await self._run(
+            sum(map(_effort, requests)), lambda: [one(*pair) for pair in enumerate(requests)]
         )
+        grammars: dict[bytes, Grammar] = {}
+        for prepared, pickled in each:
+            if prepared.constraint and pickled not in grammars:
+                with self._while_open():
+                    grammars[pickled] = await self._grammars.compile(prepared.constraint, pickled, owner)
+        return [
+            Ready(prepared, Lease(self._grammars, grammars[pickled]) if pickled else None)
+            for prepared, pickled in each
+        ]
 
     async def count(self, request: Request) -> int:
-        prepared = await self._run(
-            _effort(request), lambda poll: self._prompter.prepare(request, MAX_TOKENS, datetime.now(), poll)
-        )
-        return len(prepared.prompt.tokens)
+        work = partial(self._prompter.prepare, request, MAX_TOKENS, datetime.now())
+        return await self._run(_effort(request), lambda: len(work().prompt.tokens))
 
     async def render(self, request: ChatRequest) -> str:
         return await self._run(
-            _effort(request), lambda _: unescape(self._prompter.render(request, datetime.now()))
+            _effort(request), lambda: unescape(self._prompter.render(request, datetime.now()))
         )
 
     async def tokenize(self, text: str, add_bos: bool, markers: bool) -> list[int]:
         if complaint := not_text(text):
             raise InvalidRequest(f"the text {complaint}")
         encoding = self._prompter.encoding
-
-        def work(poll: Callable[[], None]) -> list[int]:
-            source = text if markers else encoding.markers.escape(text)
-            return encoding.encode(source, lambda _: poll(), add_bos=add_bos).ids
-
-        return await self._run(len(text), work)
+        return await self._run(len(text), partial(encoding.ids, text, markers=markers, add_special=add_bos))
 
     async def pieces(self, ids: Sequence[int]) -> list[bytes]:
-        return await self._run(len(ids), lambda _: self._prompter.encoding.pieces(ids))
+        return await self._run(len(ids), lambda: self._prompter.encoding.pieces(ids))
+
+    async def detokenize(self, ids: Sequence[int]) -> str:
+        def work() -> str:
+            data = bytearray()
+            for start in range(0, len(ids), _SLICE):
+                data += b"".join(self._prompter.encoding.pieces(ids[start : start + _SLICE]))
+                if len(data) > _MOST_DETOKENIZED:
+                    raise InvalidRequest(f"tokens stand for over {_MOST_DETOKENIZED} bytes of text", "tokens")
+            return data.decode(errors="replace")
+
+        return await self._run(len(ids), work)
 
     async def close(self) -> None:
         """Returns once no thread is reading the vocabulary, which is freed with the model."""
         self._closed = True
-        borrowers = [object() for _ in range(_THREADS)]
-        async with trio.open_nursery() as nursery:
-            for borrower in borrowers:
-                nursery.start_soon(self._limiter.acquire_on_behalf_of, borrower)
-        for borrower in borrowers:
-            self._limiter.release_on_behalf_of(borrower)
-        self._grammars.clear()
+        for call in self._calls:
+            call.cancel()
+        while self._calls:
+            await self._call_ended.park()
+        self._grammars.close()
 
-    async def _run(self, size: int, work: Callable[[Callable[[], None]], _Result]) -> _Result:
-        def poll() -> None:
-            trio.from_thread.check_cancelled()
-            self._check_open()
+    async def _run(self, size: int, work: Callable[[], _Result]) -> _Result:
+        with self._while_open():
+            return await self._offloader.run(size, work)
 
-        def in_thread() -> _Result:
-            poll()
-            return work(poll)
+    @contextmanager
+    def _while_open(self) -> Iterator[None]:
+        with trio.CancelScope() as call:
+            if not self._closed:
+                self._calls.add(call)
+                try:
+                    yield
+                    return
+                finally:
+                    self._calls.remove(call)
+                    self._call_ended.unpark_all()
+        raise EngineUnavailable("the engine is closed")
 
-        if size > _INLINE_CHARACTERS:
-            return await trio.to_thread.run_sync(in_thread, limiter=self._limiter)
-        await trio.lowlevel.checkpoint()
-        self._check_open()
-        return work(lambda: None)
-
-    def _embedding_input(
-        self, request: EmbeddingRequest, place: str, ctx: int, poll: Callable[[], None]
-    ) -> Prompt:
+    def _embedding_input(self, request: EmbeddingRequest, place: str, ctx: int) -> Prompt:
         if self._embedding is None:
             raise InvalidRequest(
                 "this model generates text, and has no pooling to make embeddings with", "model"
@@ -122,7 +143,6 @@ class Texts:
             return PromptTooLong(f"{place} has {count} tokens, but the model reads at most {ctx}", place)
 
         def check(count: int) -> None:
-            poll()
             if count > ctx:
                 raise too_long(f"more than {count}")
 
@@ -136,12 +156,8 @@ class Texts:
             raise too_long(str(len(ids)))
         return Prompt.raw(np.array(ids, np.int32))
 
-    def _check_open(self) -> None:
-        if self._closed:
-            raise EngineUnavailable("the engine is closed")
-
 
 def _effort(request: Request) -> int:
-    """In characters of plain text. However short its source, a grammar can be slow to compile."""
-    constrained = request.output or (isinstance(request, ChatRequest) and request.tools)
-    return request.size + len(request.logit_bias) + (_INLINE_CHARACTERS + 1 if constrained else _PER_REQUEST)
+    """In characters of plain text. The size of a schema says little of what a template does with it."""
+    has_schemas = request.output or (isinstance(request, ChatRequest) and request.tools)
+    return request.size + len(request.logit_bias) + (INLINE_SIZE + 1 if has_schemas else _PER_REQUEST)

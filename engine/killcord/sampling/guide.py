@@ -3,47 +3,60 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from llguidance import LLMatcher
 
-from killcord.backend.protocol import Logits
+from killcord.backend.protocol import Logits, Tokens
+from killcord.chat.lark import Unenforceable
+from killcord.grammar.protocol import Asking, Force, Take, Taken
+from killcord.grammar.vocabulary import Vocabulary
+from killcord.sampling.sampler import Sample, Sampler
 
 Watch = Callable[[int], Sequence[int]]  # takes each token, and answers with those that must follow
 
 
 class Guide:
-    def __init__(self, matcher: LLMatcher | None, watch: Watch | None, end_token: int, skips: bool) -> None:
-        """With `skips`, tokens that the grammar leaves no choice about are not sampled."""
-        self._matcher = matcher
-        self._watch = watch
-        self._end_token = end_token
+    def __init__(
+        self, choice: int, sampler: Sampler, vocabulary: Vocabulary | None, watch: Watch | None, skips: bool
+    ) -> None:
+        """There is a grammar if there is a `vocabulary`. With `skips`, what it forces is not sampled."""
+        self._choice = choice
+        self._sampler = sampler
+        self._vocabulary = vocabulary
+        self._watch = watch or (lambda _: ())
         self._skips = skips
+        self._begun = False
 
-    def allows(self, token: int) -> bool:
-        return self._matcher is None or self._matcher.validate_tokens([token]) == 1
+    def draw(self, logits: Logits, context: Tokens) -> Asking[list[Sample]]:
+        """A token, and any that are certain to follow it."""
+        if (vocabulary := self._vocabulary) is None:
+            sample = self._sampler.sample(logits, context)
+            return [sample, *self._followers(self._watch(sample.token))]
 
-    def mask(self, logits: Logits) -> None:
-        assert self._matcher
-        bits = np.unpackbits(np.frombuffer(self._matcher.compute_bitmask(), np.uint8), bitorder="little")
-        self._check()
-        logits[bits[: len(logits)] == 0] = -np.inf
+        end_tokens = vocabulary.pieces.end_tokens
+        logprobs = self._sampler.adjust(logits, context)
+        taken = yield self._take(token := self._sampler.choose(logits))
+        if isinstance(taken, bytes):
+            allowed = np.unpackbits(np.frombuffer(taken, np.uint8), count=len(logits), bitorder="little")
+            logits[allowed == 0] = -np.inf
+            if logits.max() == -np.inf:  # The grammar outranks `ignore_eos`.
+                if not allowed[end_tokens[0]]:
+                    raise Unenforceable("the model has no token for what must follow")
+                return [Sample(end_tokens[0])]
+            taken = yield self._take(token := self._sampler.choose(logits))
+        assert isinstance(taken, Taken)
+        samples = [self._sampler.settle(token, logits, logprobs)]
+        if token in end_tokens:
+            return samples
+        closing = self._watch(token)
+        if forced := closing or (vocabulary.spell(taken.certain) if taken.certain else ()):
+            taken = yield Force(self._choice, forced, if_certain=not closing)
+            samples += self._followers(forced[: taken.tokens])
+        return [*samples, Sample(end_tokens[0])] if taken.complete else samples
 
-    def after(self, token: int) -> list[int]:
-        """Take a sampled token, and give those that are certain to follow it."""
-        forced = list(self._watch(token)) if self._watch else []
-        if (matcher := self._matcher) is not None:
-            matcher.consume_tokens([token, *forced])
-            if self._skips and not matcher.is_stopped():
-                certain = matcher.compute_ff_tokens()
-                matcher.consume_tokens(certain)
-                forced += certain
-            self._check()
-        if self._watch:
-            for follower in forced:
-                self._watch(follower)
-        return [*forced, self._end_token] if matcher is not None and matcher.is_stopped() else forced
+    def _take(self, token: int) -> Take:
+        is_first, self._begun = not self._begun, True
+        return Take(self._choice, token, is_first, self._skips)
 
-    def _check(self) -> None:
-        if self._matcher and self._matcher.is_error():
-            raise RuntimeError(
-                f"the grammar could not be followed: {self._matcher.get_error().splitlines()[0]}"
-            )
+    def _followers(self, tokens: Sequence[int]) -> list[Sample]:
+        for token in tokens:
+            self._watch(token)
+        return list(map(Sample, tokens))

@@ -9,11 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from killcord.backend.protocol import SHORTLIST, Logits, Tokens
-from killcord.requests import Request
-from killcord.sampling.guide import Guide
+from killcord.requests import Request, Sampling
 from killcord.sampling.topk import largest
-
-REPEAT_WINDOW = 64  # llama.cpp's default
 
 
 class Sample(NamedTuple):
@@ -23,27 +20,25 @@ class Sample(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, request: Request, choice: int, end_tokens: Collection[int]) -> None:
+    def __init__(self, request: Request, sampling: Sampling, choice: int, banned: Collection[int]) -> None:
         self._request = request
+        self._sampling = sampling
         self._random = random.Random(None if request.seed is None else f"{request.seed}/{choice}")
-        bias = {**request.logit_bias, **dict.fromkeys(end_tokens if request.ignore_eos else (), -math.inf)}
+        bias = {**request.logit_bias, **dict.fromkeys(banned, -math.inf)}
         self._biased = np.fromiter(bias.keys(), np.intp)
         self._biases = np.fromiter(bias.values(), np.float32)
-        self._top_k = 1 if request.temperature < 1e-6 else request.top_k
-        self._largest_drop = np.float32(-math.log(request.min_p) if request.min_p else math.inf)
+        self._top_k = 1 if sampling.temperature < 1e-6 else sampling.top_k
+        self._largest_drop = np.float32(-math.log(sampling.min_p) if sampling.min_p else math.inf)
         self._penalties: Logits | None = None
         self._generated: set[int] = set()
 
-    def sample(self, logits: Logits, context: Tokens, guide: Guide | None = None) -> Sample:
+    def sample(self, logits: Logits, context: Tokens) -> Sample:
         """Choose the token that follows `context`. Overwrites `logits`."""
+        logprobs = self.adjust(logits, context)
+        return self.settle(self.choose(logits), logits, logprobs)
+
+    def settle(self, token: int, logits: Logits, logprobs: Logits | None) -> Sample:
         wanted = self._request.logprobs
-        logprobs = None if wanted is None else _log_softmax(logits)
-        self._adjust(logits, context)
-        token = self._choose(logits)
-        # Most tokens fit the grammar unasked, and checking one costs far less than a mask of all.
-        if guide and not guide.allows(token):
-            guide.mask(logits)
-            token = self._choose(logits)
         self._penalise(token, len(logits))
         if logprobs is None:
             return Sample(token)
@@ -54,7 +49,9 @@ class Sampler:
     def shortlist_suffices(self) -> bool:
         """Whether the tokens outside a shortlist can neither be chosen nor matter to what is reported."""
         request = self._request
-        penalised = request.repeat_penalty != 1 or request.presence_penalty or request.frequency_penalty
+        penalised = (
+            self._sampling.repeat_penalty != 1 or request.presence_penalty or request.frequency_penalty
+        )
         if penalised or request.logprobs is not None or (self._biases > 0).any():
             return False
         return 0 < self._top_k <= SHORTLIST - len(self._biased)
@@ -64,17 +61,20 @@ class Sampler:
         if len(self._biased):
             places, biases = (tokens[:, None] == self._biased).nonzero()
             logits[places] += self._biases[biases]
-        return Sample(int(tokens[self._choose(logits)]))
+        return Sample(int(tokens[self.choose(logits)]))
 
-    def _adjust(self, logits: Logits, context: Tokens) -> None:
+    def adjust(self, logits: Logits, context: Tokens) -> Logits | None:
+        """Apply biases and penalties. Gives the logprobs from before them, if they are wanted."""
+        logprobs = None if self._request.logprobs is None else _log_softmax(logits)
         if len(self._biased):
             logits[self._biased] += self._biases
-        if (penalty := self._request.repeat_penalty) != 1:
-            recent = context[-REPEAT_WINDOW:]
+        if (penalty := self._sampling.repeat_penalty) != 1 and (window := self._sampling.repeat_window):
+            recent = context[-window:] if window > 0 else context
             values = logits[recent]
             logits[recent] = np.where(values > 0, values / penalty, values * penalty)
         if self._penalties is not None:
             logits -= self._penalties
+        return logprobs
 
     def _penalise(self, token: int, vocabulary: int) -> None:
         """Presence and frequency count all that was generated and none of the prompt, as OpenAI's do."""
@@ -85,8 +85,8 @@ class Sampler:
             self._penalties[token] += frequency + (0 if token in self._generated else presence)
             self._generated.add(token)
 
-    def _choose(self, logits: Logits) -> int:
-        request = self._request
+    def choose(self, logits: Logits) -> int:
+        sampling = self._sampling
         if self._top_k == 1:
             token = int(logits.argmax())
             _check_finite(logits[token])
@@ -104,15 +104,15 @@ class Sampler:
             everything = np.exp(-drops)
             total = everything.sum(dtype=np.float64)
             # Tokens below the second bound weigh less than 1 - top_p together, so none is in the nucleus.
-            lightest = max(request.min_p, (1 - request.top_p) * total / len(logits))
+            lightest = max(sampling.min_p, (1 - sampling.top_p) * total / len(logits))
             tokens = np.flatnonzero(everything >= min(lightest, 1.0))
-            if request.top_p < 1:
+            if sampling.top_p < 1:
                 tokens = tokens[drops[tokens].argsort()]
             drops, kept, weights = drops[tokens], len(tokens), everything[tokens].cumsum(dtype=np.float64)
 
-        if request.top_p < 1:
-            kept = min(kept, int(weights.searchsorted(request.top_p * total)) + 1)
-        bounds = _running_weights(drops[:kept], request.temperature)
+        if sampling.top_p < 1:
+            kept = min(kept, int(weights.searchsorted(sampling.top_p * total)) + 1)
+        bounds = _running_weights(drops[:kept], sampling.temperature)
         return int(tokens[bounds.searchsorted(self._random.random() * bounds[-1], "right")])
 
 

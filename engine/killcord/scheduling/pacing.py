@@ -52,6 +52,20 @@ class Pacer:
         self._seconds_aside = 0.0  # of the streams that wait for this step
         self._streams_turn = False
 
+    def stream_sizes(self, streams: list[Sequence]) -> tuple[dict[Sequence, int], Load]:
+        """More than one token is pending where a grammar has forced some. They keep to a step's time too."""
+
+        def up_to(most: int) -> tuple[dict[Sequence, int], Load]:
+            sizes = {sequence: min(sequence.pending, most) for sequence in streams}
+            return sizes, Load(sum(sizes.values()), sum(s.computed * size for s, size in sizes.items()))
+
+        sizes, load = up_to(self._limits.max_batch // max(1, len(streams)))
+        if load.tokens > len(streams) + SLOW_CHUNK:
+            seconds = max(self._limits.step_seconds, 2 * self.cost.seconds(up_to(1)[1]))
+            while load.tokens > len(streams) + SLOW_CHUNK and self.cost.seconds(load) > seconds:
+                sizes, load = up_to(max(sizes.values()) * 3 // 4)
+        return sizes, load
+
     def begin_step(
         self, streams: list[Sequence], oldest_prompt: Sequence | None, left_of: abc.Callable[[Sequence], int]
     ) -> None:

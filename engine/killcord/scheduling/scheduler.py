@@ -84,20 +84,12 @@ class Scheduler:
         while not self.cache.fits(self.running):
             self.pause(self.running[-1])
 
-        oldest = min(
-            [*self.waiting[:1], *(s for s in self.running if not s.streaming)], key=_arrival, default=None
-        )
+        oldest = min([*self.waiting[:1], *self._prompts()], key=_arrival, default=None)
         if oldest and self._passes >= MOST_PASSES:
             self._clear_way_for(oldest)
 
-        streams = [sequence for sequence in self.running if sequence.streaming]
-        # More than one token is pending where a grammar has forced some.
-        sizes = {
-            sequence: min(sequence.pending, self._limits.max_batch // len(streams)) for sequence in streams
-        }
-        load = Load(
-            streams=sum(sizes.values()), stream_depth=sum(s.computed * size for s, size in sizes.items())
-        )
+        streams = [sequence for sequence in self.running if sequence.streaming and sequence.pending]
+        sizes, load = self._pacer.stream_sizes(streams)
         self._pacer.begin_step(streams, oldest, self._left_now)
         if oldest:
             load = self._add_prompts(sizes, load, oldest)
@@ -131,6 +123,9 @@ class Scheduler:
             if work.drafted:
                 self.cache.counts.update(drafted_tokens=work.drafted, accepted_tokens=work.drafted - wrong)
 
+    def _prompts(self) -> list[Sequence]:
+        return [sequence for sequence in self.running if sequence.pending and not sequence.streaming]
+
     def _enqueue(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=_arrival)
         self.cache.enter(sequence)
@@ -153,7 +148,7 @@ class Scheduler:
                 self.pause(self.running[-1])
 
     def _add_prompts(self, sizes: dict[Sequence, int], load: Load, oldest: Sequence) -> Load:
-        prompts = [sequence for sequence in self.running if not sequence.streaming]
+        prompts = self._prompts()
         if len(self.running) < self._limits.slots:
             prompts += self.waiting
         overdue = oldest if self._passes >= MOST_PASSES else None

@@ -37,6 +37,7 @@ TOOL_TEMPLATE = (
 
 class ScriptedTokenizer:
     size = 1024
+    stretch: int | None = None
     bos_text = "<s>"
     eos_text = "<|im_end|>"
 

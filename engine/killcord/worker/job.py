@@ -1,13 +1,15 @@
 """What trio hands to the worker, and what comes back."""
 
 import time
-from collections import abc
+from collections import abc, deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from killcord.backend.protocol import Logits, Rows
 from killcord.errors import KillcordError
 from killcord.events import FinishCause
+from killcord.grammar.pool import Lease
+from killcord.grammar.protocol import Asking
 from killcord.sampling.sampler import Sample
 from killcord.scheduling.sequence import Sequence
 
@@ -36,19 +38,29 @@ class Update(NamedTuple):
     released: bool = False
 
 
+@dataclass(slots=True)
+class Seating:
+    """A time in a slot, whose number is only for display."""
+
+    slot: int
+    started_at: float
+    ended_at: float | None = None
+
+
 @dataclass(eq=False, slots=True)
 class Job:
     request_id: str
     choice: int
     sequence: Sequence
-    respond: abc.Callable[[Rows, Sequence], Update]  # called on the worker thread
+    respond: abc.Callable[[Rows, Sequence], Asking[Update]]  # called on the worker thread
     on_update: "OnUpdate"
     created_at: float
+    lease: Lease | None = None  # on the process that answers what `respond` asks
     worth_caching: bool = True
     may_stop_itself: bool = False  # by a stop string, which only the trio side can see
     token: CancelToken = field(default_factory=CancelToken)
     admitted_at: float | None = None
-    slot: int | None = None  # a number for display; a paused job may come back to another
+    seatings: deque[Seating] = field(default_factory=lambda: deque(maxlen=8))  # a pause ends one
     steps_after_cancel: int = 0
 
 

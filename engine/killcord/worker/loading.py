@@ -2,10 +2,13 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 import trio
+from outcome import Outcome
 
+from killcord.offloading import to_the_end
 from killcord.progress import Progress, Report
 
 _Result = TypeVar("_Result")
@@ -22,9 +25,11 @@ async def run_slow(
     discard: Callable[[_Result], None] = lambda _: None,
 ) -> _Result:
     """Cancellation waits only briefly for the thread to tidy up, since it may be stuck on the network."""
-    ended = threading.Event()
+    await trio.lowlevel.checkpoint_if_cancelled()
+    token, ended = trio.lowlevel.current_trio_token(), trio.Event()
     lock = threading.Lock()
     loaded: list[_Result] = []
+    outcomes: list[Outcome[_Result]] = []
     abandoned = False
 
     def report(progress: Progress) -> None:
@@ -33,25 +38,32 @@ async def run_slow(
         if on_progress:
             on_progress(progress)
 
-    def load() -> None:
-        try:
-            result = work(report)
-            with lock:
-                if abandoned:
-                    discard(result)
-                else:
-                    loaded.append(result)
-        finally:
-            ended.set()
+    def load() -> _Result:
+        result = work(report)
+        with lock:
+            if abandoned:
+                discard(result)
+            else:
+                loaded.append(result)
+        return result
 
+    def deliver(outcome: Outcome[_Result]) -> None:
+        outcomes.append(outcome)
+        with suppress(trio.RunFinishedError):
+            token.run_sync_soon(ended.set)
+
+    async def tidied() -> None:
+        with trio.move_on_after(_TIDY_SECONDS):
+            await ended.wait()
+
+    trio.lowlevel.start_thread_soon(load, deliver)
     try:
-        await trio.to_thread.run_sync(load, abandon_on_cancel=True)
+        await ended.wait()
     except BaseException:
         with lock:
             abandoned = True
         for result in loaded:
             discard(result)
-        with trio.CancelScope(shield=True):
-            await trio.to_thread.run_sync(ended.wait, _TIDY_SECONDS)
+        await to_the_end(tidied)
         raise
-    return loaded[0]
+    return outcomes.pop().unwrap()

@@ -11,19 +11,21 @@ import trio
 
 from killcord.backend.protocol import Backend, Rows, StepInterrupted
 from killcord.cache.operations import Checkpoint
-from killcord.errors import EngineUnavailable, GenerationFailed, KillcordError
+from killcord.errors import EngineUnavailable
 from killcord.scheduling.plan import Plan
 from killcord.scheduling.scheduler import Scheduler
 from killcord.scheduling.sequence import Sequence
 from killcord.settings import Settings
 from killcord.status import CacheStatus, LiveRequest, Phase
-from killcord.worker.job import Job, Update
+from killcord.worker.job import Job, Seating, Update
 from killcord.worker.memory import carry_out
 from killcord.worker.outbox import Outbox
+from killcord.worker.responding import Responding, failed
 
 logger = logging.getLogger("killcord.worker")
 
 _STALL_FACTOR = 10  # a step is not hung until it has also taken this many times its forecast
+_LEAST_PATIENCE = 0.005  # a step waits for grammars this long, or as long as it took itself
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,12 +53,16 @@ class Worker:
         self._outbox = Outbox(settings.delivery_seconds)
         self._lock = threading.Condition(threading.Lock())
         self._jobs: dict[Sequence, Job] = {}
+        self._seated: dict[Job, Seating] = {}
+        self._responding = Responding()  # which only this thread touches
+        self._gone: list[Job] = []  # and has yet to hear of
         self._step: _Step | None = None
         self._counts = Counter[str]()
         self._most_steps_after_cancel = 0
         self._ended: str | None = None
         self._memory_in_doubt = False
         self._stopped = threading.Event()
+        self._stopped_at = 0.0
         # A daemon, so that a hung backend cannot keep the process alive.
         self._thread = threading.Thread(target=self._run, name="killcord-worker", daemon=True)
         self._thread.start()
@@ -81,6 +87,7 @@ class Worker:
             job.token.set()
             if job.sequence in self._scheduler.waiting:
                 self._remove(job)
+                self._lock.notify()
                 return True
             # An interrupt hits the whole batch, so it is only for a step that nobody waits for.
             unwanted = self._step and all(member.token.is_set for member in self._step.jobs)
@@ -115,14 +122,14 @@ class Worker:
 
     async def stop(self, patience: float) -> None:
         """End the thread, which closes the backend as it goes, however late that is."""
-        if self._stopped.is_set():
-            return
-        with self._lock:
-            self._ended = self._ended or "the engine is closed"
-            self._backend.set_interrupt(True)
-            self._lock.notify()
-        self._stopped.set()
-        await trio.to_thread.run_sync(self._thread.join, patience)
+        if not self._stopped.is_set():
+            with self._lock:
+                self._ended = self._ended or "the engine is closed"
+                self._backend.set_interrupt(True)
+                self._lock.notify()
+            self._stopped.set()
+            self._stopped_at = time.monotonic()
+        await trio.to_thread.run_sync(self._thread.join, self._stopped_at + patience - time.monotonic())
         if self._thread.is_alive():
             logger.warning("The backend is still in a step; its memory stays in use until that ends.")
 
@@ -143,6 +150,8 @@ class Worker:
             self._step = None
             for job in self._jobs.values():
                 self._outbox.add(job, Update(error=EngineUnavailable(self._ended), released=True))
+            for job in (*self._gone, *self._jobs.values()):
+                self._responding.drop(job)
             self._jobs.clear()
             self._scheduler.running.clear()
             self._scheduler.waiting.clear()
@@ -157,6 +166,7 @@ class Worker:
             while not self._ended:
                 for job in [self._jobs[s] for s in self._scheduler.running if self._jobs[s].token.is_set]:
                     self._release(job, Update(released=True))
+                self._take_late_updates()
                 plan = self._scheduler.plan()
                 if plan.work or plan.operations:
                     self._backend.set_interrupt(False)
@@ -164,8 +174,18 @@ class Worker:
                     self._seat(self._step)
                     return self._step
                 self._outbox.send()
-                self._lock.wait()
+                self._lock.wait(_LEAST_PATIENCE / 5 if self._responding.awaited else None)
         return None
+
+    def _take_late_updates(self) -> None:
+        """A job whose grammar has yet to answer has no token pending, so the steps pass it by."""
+        late = [job for job in self._responding.awaited if not job.sequence.pending]
+        for job, update in self._responding.finish(late, 0).items():
+            if update.samples:
+                job.sequence.append([sample.token for sample in update.samples])
+            self._pass_on(job, update)
+        while self._gone:
+            self._responding.drop(self._gone.pop())
 
     def _compute(self, step: _Step) -> None:
         plan = step.plan
@@ -190,30 +210,47 @@ class Worker:
             self._fail(step, error, start_over=self._backend.info.needs_checkpoints)
             return
 
-        ends = accumulate(chunk.outputs for _, chunk in plan.work)
-        updates = {
-            job: _respond(job, rows.between(end - chunk.outputs, end))
-            for job, (_, chunk), end in zip(step.jobs, plan.work, ends, strict=True)
-            if chunk.outputs
-        }
+        updates = self._respond(step, rows, max(_LEAST_PATIENCE, time.monotonic() - began))
         sampled = {job.sequence: [one.token for one in update.samples] for job, update in updates.items()}
         with self._lock:
             self._scheduler.commit(plan, time.monotonic() - began, sampled)
-            generated = sum(map(len, sampled.values()))
-            self._counts.update(steps=1, prompt_tokens=plan.load.prompt_tokens, generated_tokens=generated)
+            self._counts.update(steps=1, prompt_tokens=plan.load.prompt_tokens)
             for job, update in updates.items():
-                if update.released:
-                    self._release(job, update)
-                else:
-                    self._outbox.add(job, update)
+                self._pass_on(job, update)
+
+    def _respond(self, step: _Step, rows: Rows, patience: float) -> dict[Job, Update]:
+        ends = accumulate(chunk.outputs for _, chunk in step.plan.work)
+        begun = {
+            job: self._responding.begin(job, job.respond(rows.between(end - chunk.outputs, end), sequence))
+            for job, (sequence, chunk), end in zip(step.jobs, step.plan.work, ends, strict=True)
+            if chunk.outputs and job not in self._responding.awaited  # as after a pause
+        }
+        updates = self._responding.finish([job for job, update in begun.items() if not update], patience)
+        return {job: made for job, update in begun.items() if (made := update or updates.get(job))}
+
+    def _pass_on(self, job: Job, update: Update) -> None:
+        self._counts["generated_tokens"] += len(update.samples)
+        if update.released:
+            self._release(job, update)
+        else:
+            self._outbox.add(job, update)
 
     def _seat(self, step: _Step) -> None:
+        running = set(self._scheduler.running)
+        for job in [job for job in self._seated if job.sequence not in running]:
+            self._unseat(job)
         for job in step.jobs:
-            job.admitted_at = job.admitted_at or step.started_at
-            if not job.sequence.streaming:
-                taken = {self._jobs[s].slot for s in self._scheduler.running if s is not job.sequence}
-                if job.slot is None or job.slot in taken:
-                    job.slot = next(slot for slot in count() if slot not in taken)
+            if job not in self._seated:
+                taken = {seating.slot for seating in self._seated.values()}
+                self._seated[job] = Seating(
+                    next(slot for slot in count() if slot not in taken), time.monotonic()
+                )
+                job.seatings.append(self._seated[job])
+                job.admitted_at = job.admitted_at or step.started_at
+
+    def _unseat(self, job: Job) -> None:
+        if seating := self._seated.pop(job, None):
+            seating.ended_at = time.monotonic()
 
     def _count_waste(self, step: _Step) -> None:
         """The promise, measured: what was computed for jobs that nobody waits for."""
@@ -244,7 +281,7 @@ class Worker:
     def _fail(self, step: _Step, error: Exception, *, start_over: bool) -> None:
         with self._lock:
             for job in step.jobs:
-                self._release(job, Update(error=_failure(error), released=True))
+                self._release(job, failed(error))
             if start_over:
                 self._scheduler.start_over()
 
@@ -254,20 +291,12 @@ class Worker:
 
     def _remove(self, job: Job, *, keep: bool = True) -> None:
         self._scheduler.remove(job.sequence, keep=keep and job.worth_caching)
+        if not job.worth_caching:
+            self._scheduler.cache.forget_if_unused(job.sequence.namespace)
+        self._unseat(job)
         del self._jobs[job.sequence]
-
-
-def _respond(job: Job, rows: Rows) -> Update:
-    try:
-        return job.respond(rows, job.sequence)
-    except Exception as error:
-        return Update(error=_failure(error), released=True)
-
-
-def _failure(error: Exception) -> KillcordError:
-    failure = GenerationFailed(f"the model failed: {error}")
-    failure.__cause__ = error
-    return failure
+        if job.lease:
+            self._gone.append(job)
 
 
 def _describe(job: Job, phase: Phase) -> LiveRequest:

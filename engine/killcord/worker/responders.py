@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from killcord.backend.protocol import Rows
+from killcord.chat.lark import Unenforceable
 from killcord.events import FinishCause
+from killcord.grammar.protocol import Asking
 from killcord.sampling.guide import Guide
 from killcord.sampling.sampler import Sample, Sampler
 from killcord.scheduling.sequence import Sequence
@@ -22,11 +24,18 @@ class Continuer:
     end_tokens: Collection[int]
     cause_when_full: FinishCause
 
-    def __call__(self, rows: Rows, sequence: Sequence) -> Update:
+    def __call__(self, rows: Rows, sequence: Sequence) -> Asking[Update]:
         """There is a row for the sequence as it is, and one more for each drafted token."""
+        if self.guide:  # The next step may overwrite them before the grammar has answered.
+            rows = Rows(rows.logits.copy())
         samples: list[Sample] = []
         while True:
-            samples += self._draw(rows, len(samples), sequence)[: sequence.room - len(samples)]
+            try:
+                samples += (yield from self._draw(rows, len(samples), sequence))[
+                    : sequence.room - len(samples)
+                ]
+            except Unenforceable:
+                return Update([*samples, Sample(min(self.end_tokens))], "grammar_limit", released=True)
             if samples[-1].token in self.end_tokens:
                 return Update(samples, "end_of_turn", released=True)
             if len(samples) == sequence.room:
@@ -35,17 +44,16 @@ class Continuer:
             if len(tokens) >= len(rows.logits) or sequence.drafted_right(tokens) < len(tokens):
                 return Update(samples)
 
-    def _draw(self, rows: Rows, index: int, sequence: Sequence) -> list[Sample]:
-        """A token, and any that are certain to follow it."""
+    def _draw(self, rows: Rows, index: int, sequence: Sequence) -> Asking[list[Sample]]:
         if rows.tokens is not None:
             return [self.sampler.sample_shortlist(rows.logits[index], rows.tokens[index])]
-        sample = self.sampler.sample(rows.logits[index], sequence.with_draft(index), self.guide)
-        if self.guide and sample.token not in self.end_tokens:
-            return [sample, *map(Sample, self.guide.after(sample.token))]
-        return [sample]
+        if self.guide:
+            return (yield from self.guide.draw(rows.logits[index], sequence.with_draft(index)))
+        return [self.sampler.sample(rows.logits[index], sequence.with_draft(index))]
 
 
-def normalised(rows: Rows, _: Sequence) -> Update:
+def normalised(rows: Rows, _: Sequence) -> Asking[Update]:
+    yield from ()
     (pooled,) = rows.logits
     length = float(np.linalg.norm(pooled))
     if not 0 < length < np.inf:

@@ -24,10 +24,10 @@ class MessageEncoder(BlockEncoder):
         self._hides_thinking = hides_thinking
         self._stamp = stamp
 
-    def keep_alive(self) -> bytes:
+    def keep_alive(self) -> Iterator[bytes]:
         return self._write([{"type": "ping"}])
 
-    def error(self, failure: Failure) -> bytes:
+    def error(self, failure: Failure) -> Iterator[bytes]:
         return self._write([anthropic.error_body(failure)])
 
     def _on_begin(self) -> Iterator[JSON]:

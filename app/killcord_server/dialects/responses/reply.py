@@ -20,17 +20,17 @@ class ResponseEncoder(BlockEncoder):
         self._stamp = stamp
         self._sequence = count()
 
-    def keep_alive(self) -> bytes:
+    def keep_alive(self) -> Iterator[bytes]:
         """A real event: Codex's idle timer does not count comments."""
         return self._write([self._lifecycle("in_progress")] if self._begun else [])
 
-    def error(self, failure: Failure) -> bytes:
+    def error(self, failure: Failure) -> Iterator[bytes]:
         """The SDK raises for an event that has an `error`, and agents look for `response.failed`."""
         body = openai.error_body(failure)
         failed = self._lifecycle("failed", error={"code": "server_error", "message": failure.message})
         return self._write([body["error"] | body | {"type": "error"}, failed])
 
-    def _frame(self, message: JSON) -> bytes:
+    def _frame(self, message: JSON) -> Iterator[bytes]:
         return super()._frame(message | {"sequence_number": next(self._sequence)})
 
     def _on_begin(self) -> list[JSON]:
@@ -94,6 +94,8 @@ class ResponseEncoder(BlockEncoder):
             "error": None,
             "incomplete_details": None,
             "usage": None,
+            "temperature": self._stamp.sampling.temperature,
+            "top_p": self._stamp.sampling.top_p,
             **self._echo,
             **fields,
         }

@@ -72,8 +72,6 @@ def _echo(body: _Body, request: ChatRequest) -> JSON:
     return {name: getattr(body, name) for name in repeated} | {
         "text": {"format": {"type": "text"}} | body.text,
         "max_output_tokens": request.max_tokens,
-        "temperature": request.temperature,
-        "top_p": request.top_p,
         "previous_response_id": None,
         "store": False,
         "truncation": "disabled",

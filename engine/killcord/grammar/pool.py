@@ -1,0 +1,152 @@
+"""Compiles a request's grammar before it is accepted, and lends it a process while it runs."""
+
+import os
+import threading
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+import trio
+
+from killcord.chat.grammars import Constraint
+from killcord.chat.lark import Unenforceable
+from killcord.errors import EngineUnavailable, InvalidRequest
+from killcord.grammar.processes import (
+    Answer,
+    ForkServer,
+    GrammarProcess,
+    OverAllowance,
+    ThreadServer,
+    arrival,
+)
+from killcord.grammar.protocol import Allowance, Compile, Pieces, Question
+
+# A grammar is tried on the small allowance first, so that ordinary ones never wait behind costly ones.
+_SMALL, _SMALL_AT_ONCE = Allowance(0.1, 2**24), 4
+_LARGE, _LARGE_AT_ONCE = Allowance(2, 2**27), 1
+_RUNNING = Allowance(2 * _LARGE.seconds, 2 * _LARGE.bytes)  # so that what compiled once does again
+_MOST_IDLE = 16
+_MOST_IDLE_BYTES = _LARGE.bytes
+
+
+class Grammar(NamedTuple):
+    """One that has compiled. Two owners never share a process."""
+
+    owner: str
+    source: Compile
+
+
+class GrammarPool:
+    """`take` and `put_back` are for any thread."""
+
+    def __init__(self, pieces: Callable[[], Awaitable[Pieces]]) -> None:
+        self._pieces = pieces
+        self._server: ForkServer | ThreadServer | None = None
+        self._starting = trio.Lock()
+        self._lanes = {
+            _SMALL: trio.CapacityLimiter(_SMALL_AT_ONCE),
+            _LARGE: trio.CapacityLimiter(_LARGE_AT_ONCE),
+        }
+        self._lock = threading.Lock()
+        self._idle: dict[GrammarProcess, Grammar] = {}  # the oldest first
+
+    async def compile(self, constraint: Constraint, pickled: bytes, owner: str) -> Grammar:
+        """As exact as its tools can be held to, or else refused."""
+        await self._start_server()
+        for relaxation in constraint.relaxations:
+            grammar = Grammar(owner, Compile(pickled, relaxation))
+            with self._lock:
+                if grammar in self._idle.values():
+                    return grammar
+            try:
+                await self._try(grammar)
+            except OverAllowance:
+                cause = f"it takes over {_LARGE.seconds} s or {_LARGE.bytes >> 20} MiB to compile"
+            except Unenforceable as error:
+                cause = str(error)
+            else:
+                return grammar
+        raise InvalidRequest(f"{constraint.place} cannot be enforced: {cause}", constraint.place)
+
+    def take(self, grammar: Grammar) -> GrammarProcess:
+        with self._lock:
+            for process in [process for process, its in reversed(self._idle.items()) if its == grammar]:
+                del self._idle[process]
+                process.exchange()
+                if not process.ended:
+                    return process
+        process = self._new_process()
+        process.ask(grammar.source, _RUNNING)
+        return process
+
+    def put_back(self, grammar: Grammar, process: GrammarProcess) -> None:
+        """One that is still at work is ended."""
+        with self._lock:
+            if process.busy or process.ended or self._server is None:
+                process.end()
+                return
+            idle = self._idle
+            idle[process] = grammar
+            while len(idle) > _MOST_IDLE or sum(one.grown_bytes for one in idle) > _MOST_IDLE_BYTES:
+                del idle[oldest := next(iter(idle))]
+                oldest.end()
+
+    def close(self) -> None:
+        with self._lock:
+            server, self._server = self._server, None
+            while self._idle:
+                self._idle.popitem()[0].end()
+        if server:
+            server.close()
+
+    async def _start_server(self) -> None:
+        """On first use, since it takes about a second for a large vocabulary."""
+        async with self._starting:
+            if not (self._server and self._server.alive):
+                self.close()
+                self._server = (ForkServer if hasattr(os, "fork") else ThreadServer)(await self._pieces())
+            await self._server.ready()
+
+    def _new_process(self) -> GrammarProcess:
+        with self._lock:
+            if self._server is None:
+                raise EngineUnavailable("the process that compiles grammars has ended")
+            return self._server.start()
+
+    async def _try(self, grammar: Grammar) -> None:
+        for allowance, lane in self._lanes.items():
+            async with lane:
+                process = self._new_process()
+                try:
+                    refusal = await arrival(process.ask(grammar.source, allowance))
+                    if refusal is None:
+                        self.put_back(grammar, process)
+                        return
+                except BaseException:
+                    process.end()
+                    raise
+                process.end()
+            if not isinstance(refusal, OverAllowance):
+                break
+        assert isinstance(refusal, Exception)
+        raise refusal
+
+
+class Lease:
+    """A request's claim on a process, from its first token until none of its choices runs. For one thread."""
+
+    def __init__(self, pool: GrammarPool, grammar: Grammar) -> None:
+        self._pool = pool
+        self._grammar = grammar
+        self._process: GrammarProcess | None = None
+        self._choices: set[int] = set()
+
+    def ask(self, choice: int, question: Question) -> Answer:
+        self._process = self._process or self._pool.take(self._grammar)
+        self._choices.add(choice)
+        return self._process.ask(question, _RUNNING)
+
+    def leave(self, choice: int) -> None:
+        self._choices.discard(choice)
+        if self._process and not self._choices:
+            self._pool.put_back(self._grammar, self._process)
+            self._process = None

@@ -1,0 +1,101 @@
+"""Runs work whose cost a client chooses: off trio's thread, for a bounded time, and only while wanted."""
+
+import ctypes
+import threading
+from bisect import bisect_left
+from collections.abc import Awaitable, Callable
+from typing import Generic, TypeVar
+
+import trio
+from outcome import Outcome
+
+from killcord.errors import InvalidRequest
+
+_Result = TypeVar("_Result")
+
+INLINE_SIZE = 2000  # about a millisecond of work, which is not worth a thread
+# Work waits only for other work of about its own size.
+_LANE_SIZES = (2**15, 2**19, 2**22)
+_THREADS_IN_A_LANE = 2
+_BASE_SECONDS = 10
+_SECONDS_A_CHARACTER = 1e-5  # about ten times what the slowest tokenizer takes
+
+
+class Offloader:
+    """Cancelling `run` stops its work wherever that is, as Ctrl-C would. So the work must only compute: it
+    may hold no lock, and leave nothing half-changed that others use."""
+
+    def __init__(self) -> None:
+        self._lanes = [trio.CapacityLimiter(_THREADS_IN_A_LANE) for _ in range(len(_LANE_SIZES) + 1)]
+
+    async def run(self, size: int, work: Callable[[], _Result]) -> _Result:
+        """`size` is about the characters of text that `work` goes through. It has ended when this returns."""
+        if size <= INLINE_SIZE:
+            await trio.lowlevel.checkpoint()
+            return work()
+        seconds = _BASE_SECONDS + _SECONDS_A_CHARACTER * size
+        async with self._lanes[bisect_left(_LANE_SIZES, size)]:
+            with trio.move_on_after(seconds):
+                return await _StoppableCall(work).run()
+        raise InvalidRequest(f"preparing this request takes over {seconds:.0f} s, the limit for its size")
+
+
+@trio.lowlevel.enable_ki_protection
+async def to_the_end(tidy_up: Callable[[], Awaitable[object]]) -> None:
+    """A shield alone lets Ctrl-C through. After one, `tidy_up` is called again, and then it is raised."""
+    with trio.CancelScope(shield=True):
+        try:
+            await tidy_up()
+        except KeyboardInterrupt:
+            await tidy_up()
+            raise
+
+
+class _Stopped(BaseException):
+    """No `except Exception` in the work may take it for a failure."""
+
+
+class _StoppableCall(Generic[_Result]):
+    def __init__(self, work: Callable[[], _Result]) -> None:
+        self._work = work
+        self._lock = threading.Lock()
+        self._thread: int | None = None  # while the work runs
+        self._stopped = False
+
+    @trio.lowlevel.enable_ki_protection
+    async def run(self) -> _Result:
+        token, ended = trio.lowlevel.current_trio_token(), trio.Event()
+        outcomes: list[Outcome[_Result]] = []
+
+        def deliver(outcome: Outcome[_Result]) -> None:
+            outcomes.append(outcome)
+            token.run_sync_soon(ended.set)
+
+        trio.lowlevel.start_thread_soon(self._call, deliver)
+        try:
+            await ended.wait()
+        except BaseException:
+            self._stop()
+            await to_the_end(ended.wait)
+            outcomes.clear()
+            raise
+        return outcomes.pop().unwrap()
+
+    def _call(self) -> _Result:
+        try:
+            with self._lock:
+                if self._stopped:
+                    raise _Stopped
+                self._thread = threading.get_ident()
+            return self._work()
+        finally:
+            # The thread goes back to trio's pool, so an exception that is on its way must land by here.
+            with self._lock:
+                self._thread = None
+
+    def _stop(self) -> None:
+        with self._lock:
+            self._stopped = True
+            if self._thread is not None:
+                thread, exception = ctypes.c_ulong(self._thread), ctypes.py_object(_Stopped)
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, exception)
