@@ -1,7 +1,9 @@
 """Runs work whose cost a client chooses: off trio's thread, for a bounded time, and only while wanted."""
 
 import ctypes
+import sys
 import threading
+import traceback
 from bisect import bisect_left
 from collections.abc import Awaitable, Callable
 from typing import Generic, TypeVar
@@ -17,6 +19,7 @@ INLINE_SIZE = 2000  # about a millisecond of work, which is not worth a thread
 # Work waits only for other work of about its own size.
 _LANE_SIZES = (2**15, 2**19, 2**22)
 _THREADS_IN_A_LANE = 2
+_RETRY_SECONDS = 0.02
 _BASE_SECONDS = 10
 _SECONDS_A_CHARACTER = 1e-5  # about ten times what the slowest tokenizer takes
 
@@ -71,12 +74,17 @@ class _StoppableCall(Generic[_Result]):
             outcomes.append(outcome)
             token.run_sync_soon(ended.set)
 
+        async def stop() -> None:
+            while not ended.is_set():
+                self._interrupt()
+                with trio.move_on_after(_RETRY_SECONDS):
+                    await ended.wait()
+
         trio.lowlevel.start_thread_soon(self._call, deliver)
         try:
             await ended.wait()
         except BaseException:
-            self._stop()
-            await to_the_end(ended.wait)
+            await to_the_end(stop)
             outcomes.clear()
             raise
         return outcomes.pop().unwrap()
@@ -93,9 +101,19 @@ class _StoppableCall(Generic[_Result]):
             with self._lock:
                 self._thread = None
 
-    def _stop(self) -> None:
+    def _interrupt(self) -> None:
         with self._lock:
             self._stopped = True
-            if self._thread is not None:
+            if self._thread is not None and _is_at_work(self._thread):
                 thread, exception = ctypes.c_ulong(self._thread), ctypes.py_object(_Stopped)
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, exception)
+
+
+def _is_at_work(thread: int) -> bool:
+    """Not while the garbage collector has it run a finalizer, which is somebody else's."""
+    for frame, _ in traceback.walk_stack(sys._current_frames()[thread]):
+        if frame.f_code.co_name == "__del__" or "weakref" in frame.f_globals.get("__name__", ""):
+            return False
+        if frame.f_code is _StoppableCall._call.__code__:
+            return True
+    return False

@@ -2,6 +2,8 @@
 
 import random
 import threading
+import time
+from contextlib import suppress
 
 import pytest
 import trio
@@ -47,6 +49,28 @@ async def test_a_cancellation_never_lands_in_the_next_work():
         with trio.move_on_after(chance.random() / 3000):
             await offloader.run(SMALL, lambda: sum(n for n in range(chance.randrange(5000))))
         assert await offloader.run(SMALL, lambda: sum(n for n in range(100))) == 4950
+
+
+async def test_a_finalizer_is_left_to_finish_and_work_that_ignores_one_stop_gets_another():
+    class Garbage:
+        def __del__(self):
+            steps.append("finalizing")
+            for _ in range(200):
+                time.sleep(0.001)
+            steps.append("finalized")
+
+    def work():
+        with suppress(BaseException):
+            Garbage()
+            Spin()()
+        Spin()()
+
+    steps = []
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(Offloader().run, SMALL, work)
+        await until(lambda: steps)
+        nursery.cancel_scope.cancel()
+    assert steps == ["finalizing", "finalized"]
 
 
 async def test_a_template_that_never_ends_is_refused_after_its_time(monkeypatch):
