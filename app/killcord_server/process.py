@@ -11,7 +11,7 @@ import trio
 from killcord_server.http.service import Service
 
 _OWN_DESCRIPTORS = 256
-_M_ARENA_MAX = -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _SWITCH_SECONDS = 0.0005
 QUIET_SECONDS = 2.0
 
@@ -25,7 +25,11 @@ def prepare(connections: int) -> None:
         psutil.Process().rlimit(psutil.RLIMIT_NOFILE, (max(soft, wanted), hard))
     if _has_glibc():
         # Otherwise each new thread may get a heap of its own, which an unload cannot give back in full.
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_ARENA_MAX, 1)
+        # Otherwise what is made of large bodies goes on the heap, which then stays at its largest.
+        mallopt(_M_MMAP_THRESHOLD, 4 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 32 * 2**20)
 
 
 async def tidy_when_quiet(service: Service) -> None:

@@ -74,6 +74,12 @@ class Engine:
 
     async def tokenize(self, text: str, *, add_bos: bool = False, markers: bool = True) -> list[int]:
         """`add_bos` adds all that the model expects around a text. Without `markers`, they stay text."""
+        return await self._runtime.texts.as_list(
+            await self.token_array(text, add_bos=add_bos, markers=markers)
+        )
+
+    async def token_array(self, text: str, *, add_bos: bool = False, markers: bool = True) -> Sequence[int]:
+        """As `tokenize`, in half the memory and none that the garbage collector has to visit."""
         return await self._runtime.texts.tokenize(text, add_bos, markers)
 
     async def detokenize(self, tokens: Sequence[int]) -> str:

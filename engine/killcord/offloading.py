@@ -1,24 +1,25 @@
 """Runs work whose cost a client chooses: off trio's thread, for a bounded time, and only while wanted."""
 
 import ctypes
+import gc
+import math
+import os
 import sys
 import threading
 import traceback
-from bisect import bisect_left
 from collections.abc import Awaitable, Callable
 from typing import Generic, TypeVar
 
 import trio
-from outcome import Outcome
+from outcome import Outcome, capture
 
 from killcord.errors import InvalidRequest
 
 _Result = TypeVar("_Result")
 
 INLINE_SIZE = 2000  # about a millisecond of work, which is not worth a thread
-# Work waits only for other work of about its own size.
-_LANE_SIZES = (2**15, 2**19, 2**22)
-_THREADS_IN_A_LANE = 2
+# Work waits only for other work of about its own size: the largest size, the threads and their niceness.
+_LANES = ((2**15, 2, 0), (2**19, 2, 5), (2**22, 1, 10), (math.inf, 1, 10))
 _RETRY_SECONDS = 0.02
 _BASE_SECONDS = 10
 _SECONDS_A_CHARACTER = 1e-5  # about ten times what the slowest tokenizer takes
@@ -29,7 +30,7 @@ class Offloader:
     may hold no lock, and leave nothing half-changed that others use."""
 
     def __init__(self) -> None:
-        self._lanes = [trio.CapacityLimiter(_THREADS_IN_A_LANE) for _ in range(len(_LANE_SIZES) + 1)]
+        self._lanes = [(most, trio.CapacityLimiter(threads), nice) for most, threads, nice in _LANES]
 
     async def run(self, size: int, work: Callable[[], _Result]) -> _Result:
         """`size` is about the characters of text that `work` goes through. It has ended when this returns."""
@@ -37,9 +38,10 @@ class Offloader:
             await trio.lowlevel.checkpoint()
             return work()
         seconds = _BASE_SECONDS + _SECONDS_A_CHARACTER * size
-        async with self._lanes[bisect_left(_LANE_SIZES, size)]:
+        _, lane, niceness = next(lane for lane in self._lanes if size <= lane[0])
+        async with lane:
             with trio.move_on_after(seconds):
-                return await _StoppableCall(work).run()
+                return await _StoppableCall(work).run(niceness)
         raise InvalidRequest(f"preparing this request takes over {seconds:.0f} s, the limit for its size")
 
 
@@ -66,12 +68,14 @@ class _StoppableCall(Generic[_Result]):
         self._stopped = False
 
     @trio.lowlevel.enable_ki_protection
-    async def run(self) -> _Result:
+    async def run(self, niceness: int) -> _Result:
         token, ended = trio.lowlevel.current_trio_token(), trio.Event()
         outcomes: list[Outcome[_Result]] = []
 
-        def deliver(outcome: Outcome[_Result]) -> None:
-            outcomes.append(outcome)
+        def in_thread() -> None:
+            if sys.platform == "linux":  # where it concerns this thread alone
+                os.nice(niceness)
+            outcomes.append(capture(self._call))
             token.run_sync_soon(ended.set)
 
         async def stop() -> None:
@@ -80,7 +84,7 @@ class _StoppableCall(Generic[_Result]):
                 with trio.move_on_after(_RETRY_SECONDS):
                     await ended.wait()
 
-        trio.lowlevel.start_thread_soon(self._call, deliver)
+        threading.Thread(target=in_thread, name="killcord-offloaded", daemon=True).start()
         try:
             await ended.wait()
         except BaseException:
@@ -97,7 +101,7 @@ class _StoppableCall(Generic[_Result]):
                 self._thread = threading.get_ident()
             return self._work()
         finally:
-            # The thread goes back to trio's pool, so an exception that is on its way must land by here.
+            # An exception that is on its way must land by here.
             with self._lock:
                 self._thread = None
 
@@ -111,9 +115,11 @@ class _StoppableCall(Generic[_Result]):
 
 def _is_at_work(thread: int) -> bool:
     """Not while the garbage collector has it run a finalizer, which is somebody else's."""
+    callbacks = [getattr(callback, "__code__", None) for callback in gc.callbacks]
     for frame, _ in traceback.walk_stack(sys._current_frames()[thread]):
-        if frame.f_code.co_name == "__del__" or "weakref" in frame.f_globals.get("__name__", ""):
+        code, module = frame.f_code, frame.f_globals.get("__name__", "")
+        if code.co_name == "__del__" or "weakref" in module or code in callbacks:
             return False
-        if frame.f_code is _StoppableCall._call.__code__:
+        if code is _StoppableCall._call.__code__:
             return True
     return False

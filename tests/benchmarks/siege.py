@@ -7,7 +7,7 @@ import random
 import sys
 from pathlib import Path
 
-sys.path[0] = str(Path(__file__).parents[1])
+sys.path.insert(0, str(Path(__file__).parents[1]))
 from support.processes import REAL, server_process
 from support.siege import besiege
 

@@ -143,7 +143,7 @@ class Rig:
 
     def tokens(self, text):
         """Markers as their tokens, and a token for each other byte."""
-        return self.prompter.encoding.encode(text, lambda _: None, add_bos=False).ids
+        return self.prompter.encoding.encode(text, lambda _: None, add_bos=False).ids.tolist()
 
     def read(self, reply, messages=(QUESTION,), *, last="end_of_turn", unique="u", **options):
         """`reply` is text, to be fed a byte at a time, or tokens."""

@@ -218,3 +218,17 @@ def test_forced_text_stops_where_a_tokenizer_would_change_it():
         bytes(vocabulary.spell(data)) for data in ("a▁b".encode(), "aé".encode()[:2], "éa".encode()[1:])
     ]
     assert spelled == [b"a", b"a", b""]
+
+
+@pytest.mark.parametrize(("kind", "value"), [("integer", "12"), ("number", "1.5"), ("string", '"Rex"')])
+async def test_a_value_ends_where_the_model_ends_it_for_a_key_that_it_may_not_add(kind, value):
+    script = [*f'{{"a": {value[:-1]}', *(['",'] if kind == "string" else [value[-1], ","]), *' "b": 1}']
+    schema = {"type": "object", "properties": {"a": {"type": kind}}, "required": ["a"]}
+    async with killcord.open_engine(ScriptedBackend(script)) as engine:
+        options = {
+            "output": JsonSchema(schema),
+            "logit_bias": {ord("7"): 50},
+            "max_tokens": 30,
+            "temperature": 0,
+        }
+        assert (await collect(engine.chat(HI, **options))).text == f'{{"a": {value}}}'

@@ -107,7 +107,7 @@ def test_any_amount_of_whitespace_is_stripped_and_hides_no_initial():
 )
 def test_only_a_bos_that_counts_takes_the_place_of_the_added_one(markers, add_special, expected):
     encoding = Encoding(ScriptedTokenizer(adds_bos=True), CHATML)
-    assert encoding.ids("<s><|im_end|>", markers=markers, add_special=add_special) == expected
+    assert list(encoding.ids("<s><|im_end|>", markers=markers, add_special=add_special)) == expected
 
 
 @pytest.mark.parametrize("unit", ["<|im_end|>", "a<s>", "<", "a", " ", "🦙"])

@@ -1,5 +1,7 @@
 """The scheduler on a simulated clock."""
 
+import random
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -9,7 +11,7 @@ import killcord
 from killcord.backend.llama.context import LlamaBackend
 from killcord.cache.prefixes import Memory, PrefixCache
 from killcord.chat.layout import Prompt
-from killcord.scheduling.cost import TILE, StepCost
+from killcord.scheduling.cost import TILE, Load, StepCost
 from killcord.scheduling.pacing import SLOW_CHUNK, Limits
 from killcord.scheduling.scheduler import MOST_FOREIGN_CELLS, MOST_PASSES, Scheduler
 from killcord.scheduling.sequence import Sequence
@@ -248,3 +250,12 @@ def test_whatever_arrives_and_leaves_all_the_rest_finishes(slots, arrivals):
         simulation.finish(sequence)
     assert simulation.scheduler.running == simulation.scheduler.waiting == []
     assert simulation.scheduler.cache.status().running_tokens == 0
+
+
+def test_noisy_small_steps_leave_the_forecast_for_a_large_one_near_the_truth():
+    chance, cost = random.Random(0), StepCost(0.001)
+    small, large = Load(2, 500), Load(2, 500).with_prompt(0, 500)
+    for step in range(3000):
+        load = large if step < 20 and step % 2 else small
+        cost.learn(load, (0.005 + 0.001 * load.tokens) * (1 if step < 20 else chance.choice([1, 1, 3, 10])))
+    assert 0.25 < cost.seconds(large) < 5  # It takes 0.5 s, or ten times that.

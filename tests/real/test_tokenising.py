@@ -52,7 +52,7 @@ def real_tokenizer(smollm):
 
 
 def ids(tokenizer, text, markers=False, add_special=False):
-    return Encoding(tokenizer, VISIBLE).ids(text, markers=markers, add_special=add_special)
+    return list(Encoding(tokenizer, VISIBLE).ids(text, markers=markers, add_special=add_special))
 
 
 @pytest.mark.parametrize("name", VARIED | RUNS)
@@ -60,7 +60,7 @@ def test_a_long_text_gets_the_ids_of_the_whole(tokenizer, name):
     text = (VARIED | RUNS)[name]
     whole = tokenizer.encode(text, "nothing")
     assert ids(tokenizer, text) == whole
-    assert Encoding(tokenizer, "").encode(text, lambda count: None).ids == [1, *whole]
+    assert Encoding(tokenizer, "").encode(text, lambda count: None).ids.tolist() == [1, *whole]
 
 
 @pytest.mark.parametrize("name", VARIED | RUNS)
@@ -115,6 +115,6 @@ def test_special_tokens_go_around_the_text_and_a_bos_is_not_doubled(tokenizer):
 
 
 def test_equal_ids_are_one_object(real_tokenizer):
-    tokens = ids(real_tokenizer, " boat" * STRETCH)
+    tokens = Encoding(real_tokenizer, "").checked(ids(real_tokenizer, " boat" * STRETCH), "tokens")
     assert tokens[0] > 256
     assert len(set(map(id, tokens))) == 1

@@ -1,6 +1,6 @@
 """The bodies of POST /tokenize and /detokenize, as llama-server has them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import msgspec
 
@@ -29,7 +29,7 @@ def read_detokenize(data: bytes) -> Detokenize:
     return read_body(data, Detokenize, {})
 
 
-def reply(ids: list[int], pieces: Mapping[int, bytes] | None = None) -> object:
+def reply(ids: Sequence[int], pieces: Mapping[int, bytes] | None = None) -> object:
     if pieces is None:
         return {"tokens": LazyList(int, ids, at_once=4096)}
     return {"tokens": LazyList(lambda token: _with_piece(token, pieces[token]), ids, at_once=512)}

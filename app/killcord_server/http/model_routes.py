@@ -59,7 +59,7 @@ class ModelRoutes:
         with self._computing():
             body = await self._service.read(tokens.read_tokenize)
             _, engine = await self._service.engine(body.model)
-            ids = await engine.tokenize(body.content, add_bos=body.add_special, markers=body.parse_special)
+            ids = await engine.token_array(body.content, add_bos=body.add_special, markers=body.parse_special)
             if not body.with_pieces:
                 return json_response(tokens.reply(ids))
             size = engine.info.vocabulary

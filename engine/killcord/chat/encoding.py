@@ -1,6 +1,7 @@
 """Text with control markers <-> token ids."""
 
-from collections.abc import Callable, Iterable, Iterator
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from killcord.backend.protocol import After, Marker, Tokenizer
 from killcord.chat.layout import Layout
@@ -29,13 +30,13 @@ class Encoding:
             layout.add(piece, ids)
         return layout
 
-    def ids(self, text: str, *, markers: bool, add_special: bool) -> list[int]:
+    def ids(self, text: str, *, markers: bool, add_special: bool) -> Sequence[int]:
         """Without `markers`, they are text. `add_special` adds what the model wants around a whole input."""
         first, last = self._tokenizer.wrapping() if add_special else ([], [])
-        ids = [] if markers and self._begins_with(text, first) else list(first)
+        ids = array("i", [] if markers and self._begins_with(text, first) else first)
         for _, more in self._tokenised(self.markers.split(text) if markers else self.markers.plain(text)):
-            ids += more
-        ids += last
+            ids.extend(more)
+        ids.extend(last)
         return ids
 
     def pieces(self, ids: Iterable[int]) -> list[bytes]:
@@ -65,6 +66,5 @@ class Encoding:
                 yield part, (part.token,)
                 after = "marker"
             else:
-                for text, ids in stretches(self._tokenizer, part, after):
-                    yield text, map(self._interned.__getitem__, ids)
+                yield from stretches(self._tokenizer, part, after)
                 after = "text"

@@ -77,7 +77,7 @@ class Layout:
     """Collects a prompt as it is tokenised, piece by piece, and maps its characters to its tokens."""
 
     def __init__(self, piece_of: Callable[[int], bytes], first: list[int]) -> None:
-        self.ids = first
+        self.ids = array("i", first)
         self._piece_of = piece_of
         self._written = StringIO()
         self._character_starts = array("I", [0])
@@ -91,7 +91,7 @@ class Layout:
             if not piece.visible:
                 self._marker_starts.append(start)
             piece = piece.text
-        self.ids += ids
+        self.ids.extend(ids)
         self._character_starts.append(start + self._written.write(piece))
         self._token_starts.append(len(self.ids))
 

@@ -1,6 +1,6 @@
 """A request -> its prompt."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from datetime import datetime
 
 import numpy as np
@@ -84,12 +84,12 @@ class Prompter:
             if count > 4 * ctx + STRETCH:
                 raise too_long(f"more than {count}")
 
-        def tokens(ids: list[int]) -> Tokens:
+        def tokens(ids: Sequence[int]) -> Tokens:
             if not ids:
                 raise InvalidRequest("the prompt is empty, and the model has no start token", field)
             if len(ids) >= ctx:
                 raise too_long(str(len(ids)))
-            return np.array(ids, np.int32)
+            return np.asarray(ids, np.int32)
 
         self.encoding.checked([max(request.logit_bias, default=0)], "logit_bias")
         if request.size > _CHARACTERS_PER_TOKEN * (ctx + STRETCH):

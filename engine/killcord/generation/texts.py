@@ -85,7 +85,10 @@ class Texts:
             _effort(request), lambda: unescape(self._prompter.render(request, datetime.now()))
         )
 
-    async def tokenize(self, text: str, add_bos: bool, markers: bool) -> list[int]:
+    async def as_list(self, ids: Sequence[int]) -> list[int]:
+        return await self._run(len(ids), lambda: self._prompter.encoding.checked(ids, "tokens"))
+
+    async def tokenize(self, text: str, add_bos: bool, markers: bool) -> Sequence[int]:
         if complaint := not_text(text):
             raise InvalidRequest(f"the text {complaint}")
         encoding = self._prompter.encoding
@@ -148,8 +151,8 @@ class Texts:
 
         encoding = self._prompter.encoding
         if isinstance(request.prompt, str):
-            ids = encoding.encode(encoding.markers.escape(request.prompt), check, add_bos=False).ids
-            ids = [*self._embedding.before, *ids, *self._embedding.after]
+            layout = encoding.encode(encoding.markers.escape(request.prompt), check, add_bos=False)
+            ids = [*self._embedding.before, *layout.ids, *self._embedding.after]
         else:
             ids = encoding.checked(request.prompt, place)
         if len(ids) > ctx:

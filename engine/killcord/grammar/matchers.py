@@ -8,7 +8,7 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from killcord.chat.grammars import write_grammar
 from killcord.chat.lark import LIMITS, Unenforceable, complaint
-from killcord.grammar.protocol import Compile, Force, Pieces, Question, Take, Taken
+from killcord.grammar.protocol import Compile, Force, Pieces, Question, Refused, Take, Taken
 
 # llguidance would spell out all the text that a grammar forces, however long, before it gives any of it.
 _NO_FORCING = '%llguidance {"no_forcing": true}\n'
@@ -43,8 +43,8 @@ class Matchers:
         self._choices: dict[int, LLMatcher] = {}
         self._start: LLMatcher
 
-    def answer(self, question: Question) -> Taken | bytes | None:
-        answer: Taken | bytes | None = None
+    def answer(self, question: Question) -> Taken | Refused | None:
+        answer: Taken | Refused | None = None
         match question:
             case Compile(constraint, relaxation):
                 grammar = _NO_FORCING + write_grammar(pickle.loads(constraint), relaxation)
@@ -64,10 +64,10 @@ class Matchers:
             raise Unenforceable(complaint(matcher.get_error().splitlines()[0]))
         return answer
 
-    def _take(self, matcher: LLMatcher, token: int, looks_ahead: bool) -> Taken | bytes:
+    def _take(self, matcher: LLMatcher, token: int, looks_ahead: bool) -> Taken | Refused:
         # Most tokens fit the grammar unasked, and checking one costs far less than a mask of all.
         if not matcher.validate_tokens([token]):
-            return matcher.compute_bitmask()
+            return Refused(matcher.compute_bitmask(), self._look_ahead(matcher) if looks_ahead else b"")
         matcher.consume_token(token)
         complete = matcher.is_stopped()
         return Taken(1, complete, self._look_ahead(matcher) if looks_ahead and not complete else b"")

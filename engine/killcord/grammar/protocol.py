@@ -32,7 +32,7 @@ class Compile(NamedTuple):
 
 
 class Take(NamedTuple):
-    """Answered with `Taken` if the token fits, and else with a bit for each token that would."""
+    """Answered with `Taken` if the token fits, and else with `Refused`."""
 
     choice: int
     token: int
@@ -52,6 +52,11 @@ class Taken(NamedTuple):
     tokens: int
     complete: bool  # nothing can follow
     certain: bytes = b""  # the start of whatever follows
+
+
+class Refused(NamedTuple):
+    allowed: bytes  # a bit for each token
+    certain: bytes
 
 
 Question = Compile | Take | Force

@@ -5,6 +5,9 @@ import re
 from collections.abc import Collection
 from functools import cached_property
 
+import numpy as np
+from numpy.typing import NDArray
+
 from killcord.backend.protocol import Tokenizer
 from killcord.errors import InvalidRequest
 from killcord.grammar.protocol import Pieces
@@ -36,13 +39,28 @@ class Vocabulary:
             texts[token] = b""
         return Pieces(texts, sorted(tokenizer.end_tokens))
 
+    def ending_alike(self, token: int, previous: int) -> NDArray[np.bool_] | None:
+        """If the token would end a string or a number, which tokens do so too."""
+        first, after_digit = self.pieces.texts[token][:1], self.pieces.texts[previous][-1:].isdigit()
+        if first == b'"':
+            return self._quotes
+        return self._delimiters if after_digit and self._delimiters[token] else None
+
+    @cached_property
+    def _quotes(self) -> NDArray[np.bool_]:
+        return np.array([text.startswith(b'"') for text in self.pieces.texts])
+
+    @cached_property
+    def _delimiters(self) -> NDArray[np.bool_]:
+        return np.array([text.startswith((b",", b"}", b"]", b" ", b"\n")) for text in self.pieces.texts])
+
     def spell(self, data: bytes) -> list[int]:
         """The usual tokens for as much of the start of `data` as they give exactly.
 
         A tokenizer may change text, as SentencePiece makes a space of U+2581, and takes no half characters.
         """
         tokens, at = list[int](), 0
-        for part in self._splitter.split(codecs.utf_8_decode(data, "ignore")[0]):
+        for part in filter(None, self._splitter.split(codecs.utf_8_decode(data, "ignore")[0])):
             for token in (
                 [self._markers[part]] if part in self._markers else self._tokenizer.encode(part, "text")
             ):

@@ -6,7 +6,7 @@ import numpy as np
 
 from killcord.backend.protocol import Logits, Tokens
 from killcord.chat.lark import Unenforceable
-from killcord.grammar.protocol import Asking, Force, Take, Taken
+from killcord.grammar.protocol import Asking, Force, Refused, Take, Taken
 from killcord.grammar.vocabulary import Vocabulary
 from killcord.sampling.sampler import Sample, Sampler
 
@@ -34,23 +34,39 @@ class Guide:
         end_tokens = vocabulary.pieces.end_tokens
         logprobs = self._sampler.adjust(logits, context)
         taken = yield self._take(token := self._sampler.choose(logits))
-        if isinstance(taken, bytes):
-            allowed = np.unpackbits(np.frombuffer(taken, np.uint8), count=len(logits), bitorder="little")
-            logits[allowed == 0] = -np.inf
-            if logits.max() == -np.inf:  # The grammar outranks `ignore_eos`.
-                if not allowed[end_tokens[0]]:
+        if isinstance(taken, Refused):
+            # The usual tokens for certain text, where the model might pick odd ones of those that fit.
+            if samples := (yield from self._force(vocabulary, vocabulary.spell(taken.certain), True)):
+                return samples
+            bits = np.unpackbits(np.frombuffer(taken.allowed, np.uint8), count=len(logits), bitorder="little")
+            allowed = (bits == 1) & (logits > -np.inf)
+            if not allowed.any():  # The grammar outranks `ignore_eos`.
+                if not bits[end_tokens[0]]:
                     raise Unenforceable("the model has no token for what must follow")
                 return [Sample(end_tokens[0])]
+            # A model that ends a value, to add a key that it may not, would otherwise go on with the value.
+            if (alike := vocabulary.ending_alike(token, context[-1])) is not None and (allowed & alike).any():
+                allowed &= alike
+            logits[~allowed] = -np.inf
             taken = yield self._take(token := self._sampler.choose(logits))
         assert isinstance(taken, Taken)
-        samples = [self._sampler.settle(token, logits, logprobs)]
+        sample = self._sampler.settle(token, logits, logprobs)
         if token in end_tokens:
-            return samples
+            return [sample]
         closing = self._watch(token)
-        if forced := closing or (vocabulary.spell(taken.certain) if taken.certain else ()):
-            taken = yield Force(self._choice, forced, if_certain=not closing)
-            samples += self._followers(forced[: taken.tokens])
-        return [*samples, Sample(end_tokens[0])] if taken.complete else samples
+        if taken.complete:
+            return [sample, Sample(end_tokens[0])]
+        return [
+            sample,
+            *(yield from self._force(vocabulary, closing or vocabulary.spell(taken.certain), not closing)),
+        ]
+
+    def _force(self, vocabulary: Vocabulary, tokens: Sequence[int], if_certain: bool) -> Asking[list[Sample]]:
+        if not tokens:
+            return []
+        taken = yield Force(self._choice, tokens, if_certain)
+        samples = self._followers(tokens[: taken.tokens])
+        return [*samples, Sample(vocabulary.pieces.end_tokens[0])] if taken.complete else samples
 
     def _take(self, token: int) -> Take:
         is_first, self._begun = not self._begun, True

@@ -7,6 +7,7 @@ from typing import NamedTuple
 TILE = 64
 
 _LEARNING_RATE = 0.7
+_GUESSING_STEPS = 8
 _LARGEST_SURPRISE = 4  # a step that was suspended with its process says little about the next
 
 
@@ -36,6 +37,7 @@ class StepCost:
 
     def __init__(self, token_seconds: float) -> None:
         self._rates = [token_seconds * weight for weight in (4, 1, 1, 1 / 700, 1 / 1500)]
+        self._steps = 0
 
     def seconds(self, load: Load) -> float:
         return sum(rate * amount for rate, amount in zip(self._rates, load.terms(), strict=True))
@@ -47,9 +49,12 @@ class StepCost:
         """
         expected = self.seconds(load)
         error = min(max(seconds, 1e-6) / expected, _LARGEST_SURPRISE)
-        # A gross error, as after the first guess, is one of scale, and concerns every rate alike.
         fine = min(max(error, 1 / 2), 2)
+        # A gross error in the first guess is one of scale, and concerns every rate alike. A later one
+        # is a neighbour's doing, and scaling by those would wear down the rates that are seldom used.
+        self._steps += 1
+        scale = error / fine if self._steps <= _GUESSING_STEPS else 1
         self._rates = [
-            rate * (error / fine) * fine ** (_LEARNING_RATE * rate * amount / expected)
+            rate * scale * fine ** (_LEARNING_RATE * rate * amount / expected)
             for rate, amount in zip(self._rates, load.terms(), strict=True)
         ]

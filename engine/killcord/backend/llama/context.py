@@ -43,6 +43,7 @@ class LlamaBackend:
         self._memory = llama_cpp.llama_get_memory(context)
         self._most_outputs = llama_cpp.llama_n_seq_max(context)
         self._least_state = b""
+        self._cpu_seconds = 0.0  # of the worker thread, when the last step ended
         self._batch = Batch(info.max_batch)
         # llama.cpp asks whether to abort after every graph node, so a Python callback would take the
         # GIL thousands of times a second. `strlen` of this buffer gives the same answer from C.
@@ -82,10 +83,11 @@ class LlamaBackend:
 
     def save(self, sequence_id: int) -> bytes:
         size = llama_cpp.llama_state_seq_get_size_ext(self._context, sequence_id, _PARTIAL)
-        buffer = (ctypes.c_uint8 * size)()
+        state = bytes(size)  # filled in place, before anyone else has it
+        buffer = ctypes.cast(ctypes.c_char_p(state), ctypes.POINTER(ctypes.c_uint8))
         if llama_cpp.llama_state_seq_get_data_ext(self._context, buffer, size, sequence_id, _PARTIAL) != size:
             raise RuntimeError(f"llama.cpp could not save the state of sequence {sequence_id}")
-        return bytes(buffer)
+        return state
 
     def cut(self, sequence_id: int, length: int) -> None:
         if not llama_cpp.llama_memory_seq_rm(self._memory, sequence_id, length, -1):
@@ -121,10 +123,15 @@ class LlamaBackend:
         if self._governor and (threads := self._governor.threads_for_step(time.monotonic())) != self._threads:
             llama_cpp.llama_set_n_threads(self._context, threads, threads)
             self._threads = threads
+        began = time.thread_time()
         with self._files.unchanged():
             code = llama_cpp.llama_decode(self._context, self._batch.fill(chunks, all_outputs))
         if self._governor:
-            self._governor.step_ended(time.monotonic())
+            ended = time.thread_time()  # The other compute threads work about as long, but only in the step.
+            self._governor.step_ended(
+                time.monotonic(), ended - self._cpu_seconds + (self._threads - 1) * (ended - began)
+            )
+            self._cpu_seconds = ended
         if code == _ABORTED:
             raise StepInterrupted
         if code != 0:
