@@ -27,10 +27,8 @@ for name in ("Hermes", "Qwen XML", "Gemma 4", "LFM2"):
         tokens = in_fours(rig, rig.written(Message("assistant", "", tool_calls=(made,))))
         times.append(seconds(rig.read, tokens, tools=TOOLS))
     tools = [Tool(f"f{n}", "Does a thing. " * 250, SCHEMA | {"title": str(n)}, True) for n in range(20)]
-    cold, warm = (1000 * seconds(rig.prepare, tools=tools) for _ in range(2))
-    print(
-        f"{name}: 100 KB {times[0]:.2f} s, 1 MB {times[1]:.2f} s; 20 tools {cold:.0f} ms, then {warm:.0f} ms"
-    )
+    preparing = 1000 * seconds(rig.prepare, tools=tools)
+    print(f"{name}: 100 KB {times[0]:.2f} s, 1 MB {times[1]:.2f} s; 20 tools {preparing:.0f} ms")
 
 for name in ("generic", "Hermes"):
     rig = Rig(OWN[name])
