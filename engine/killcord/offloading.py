@@ -8,6 +8,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Generic, TypeVar
 
 import trio
@@ -74,7 +75,8 @@ class _StoppableCall(Generic[_Result]):
 
         def in_thread() -> None:
             if sys.platform == "linux":  # where it concerns this thread alone
-                os.nice(niceness)
+                with suppress(OSError):  # A sandbox may forbid it.
+                    os.nice(niceness)
             outcomes.append(capture(self._call))
             token.run_sync_soon(ended.set)
 

@@ -10,6 +10,7 @@ import pytest
 from chat.families import own_templates
 from chat.rig import accepts, call, rig_of, sampled
 from killcord import InvalidRequest, JsonSchema, Message, Tool
+from killcord.chat.narrowing import narrowed
 
 INTEGER = {"type": "integer", "minimum": 0, "maximum": 9}
 
@@ -47,6 +48,16 @@ CLOSED = {
     "tagged oneOf": (
         {"oneOf": [kind("a"), kind("b")]},
         {"a": 1, "kind": "a"},
+    ),
+    "a tagged union of references": (
+        {"oneOf": [ref("A"), ref("B")], "discriminator": {"propertyName": "kind"}}
+        | {"$defs": {"A": kind("a"), "B": kind("b")}},
+        {"a": 1, "kind": "a"},
+    ),
+    "a base before properties": (ref("B") | having("a") | {"$defs": {"B": having("b")}}, {"b": 2, "a": 1}),
+    "a reference into a list": (
+        having(x={"anyOf": [having("a")]}, y={"$ref": "#/properties/x/anyOf/0"}),
+        {"x": A, "y": A},
     ),
     "recursive": (having("a", next={"anyOf": [{"$ref": "#"}, {"type": "null"}]}), {"a": 1, "next": A}),
     "recursive through allOf": (
@@ -86,6 +97,7 @@ def test_only_listed_keys_are_written(schema, good):
         having("a") | {"patternProperties": {"^b": INTEGER}},
         having("a") | {"minProperties": 2},
         {"allOf": [having("a"), {"additionalProperties": INTEGER}]},
+        having("a") | {"const": AB},
         {"type": "object"},
         {"type": "object", "properties": {}},
     ],
@@ -122,3 +134,17 @@ def test_a_decimal_step_is_enforced_exactly_or_else_refused():
         else:
             assert accepts(grammar, str(step * 3)) and not accepts(grammar, str(step * 3 + Decimal("0.001")))
     assert refused == [0.47, 0.53, 0.57, 0.94]  # no spelling of these is read rightly by llguidance
+
+
+def test_what_a_schema_says_of_other_keys_holds_for_those_that_another_part_lists():
+    schema = {"allOf": [having(x=having("a")), {"additionalProperties": having("b")}]}
+    grammar = grammar_of(schema)
+    assert accepts(grammar, json.dumps({"x": AB})) and not accepts(grammar, json.dumps({"x": A}))
+
+
+def test_a_definition_that_is_used_twice_on_each_level_is_written_once():
+    def described(name):
+        return {"description": "A part.", "allOf": [ref(name)]}
+
+    levels = {f"L{at}": having(x=described(f"L{at + 1}"), y=described(f"L{at + 1}")) for at in range(30)}
+    assert len(json.dumps(narrowed(ref("L0") | {"$defs": levels | {"L30": INTEGER}}))) < 30_000

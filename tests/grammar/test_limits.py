@@ -1,9 +1,12 @@
 """A grammar is served or refused before the queue, and what it costs is its own."""
 
+import enum
+import errno
 import json
 import os
 import re
 import signal
+import socket
 from contextlib import contextmanager
 
 import psutil
@@ -11,7 +14,7 @@ import pytest
 import trio
 
 import killcord
-from killcord import InvalidRequest, JsonSchema, OneOf, Regex, Tool
+from killcord import EngineUnavailable, InvalidRequest, JsonSchema, OneOf, Regex, Tool, UseTool
 from killcord.grammar import pool
 from killcord.grammar.protocol import Allowance
 from killcord.grammar.vocabulary import Vocabulary
@@ -232,3 +235,25 @@ async def test_a_value_ends_where_the_model_ends_it_for_a_key_that_it_may_not_ad
             "temperature": 0,
         }
         assert (await collect(engine.chat(HI, **options))).text == f'{{"a": {value}}}'
+
+
+async def test_the_members_of_an_enum_serve_as_strings():
+    Word = enum.StrEnum("Word", ["yes", "no"])
+    async with killcord.open_engine(ScriptedBackend("no")) as engine:
+        for output in (OneOf(list(Word)), Regex(Word.no)):
+            assert (await collect(engine.chat(HI, output=output))).text == "no"
+        called = await collect(engine.chat(HI, tools=[Tool(Word.yes)], tool_choice=UseTool(Word.yes)))
+        assert [call.name for call in called.tool_calls] == ["yes"]
+
+
+async def test_a_lack_of_descriptors_makes_the_engine_unavailable_for_that_request(monkeypatch):
+    def none_left():
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    async with killcord.open_engine(ScriptedBackend("no")) as engine:
+        for pattern in ("no", "no?"):  # before the fork server has started, and after
+            with monkeypatch.context() as patch:
+                patch.setattr(socket, "socketpair", none_left)
+                with pytest.raises(EngineUnavailable, match="Too many open files"):
+                    await collect(engine.chat(HI, output=Regex(pattern)))
+            assert (await collect(engine.chat(HI, output=Regex(pattern)))).text == "no"

@@ -150,6 +150,18 @@ async def test_closing_the_engine_fails_its_open_replies_and_refuses_new_ones():
             await collect(engine.chat(HI))
 
 
+async def test_nothing_of_a_closed_engine_waits_for_the_garbage_collector(tiny_model):
+    def left():
+        return [one for one in gc.get_objects() if type(one).__name__ in ("LlamaTokenizer", "Encoding")]
+
+    gc.collect()
+    before = left()
+    async with killcord.open_engine(tiny_model("tiny-llama")) as engine:
+        await collect(engine.chat(HI, max_tokens=3, output=killcord.Regex("a+")))
+    del engine
+    await until(lambda: left() == before)
+
+
 async def test_a_waiting_request_leaves_at_once_even_during_a_long_step():
     gate = Gate()
     async with killcord.open_engine(ScriptedBackend(before_step=gate), slots=1) as engine, engine.chat(HI):

@@ -19,8 +19,8 @@ from support.engines import collect
 
 
 class Simulation:
-    def __init__(self, slots=16, cells=100_000, token_seconds=0.0002, guess=None, takes_turns=False):
-        self.limits = Limits(slots, max_batch=512, step_seconds=0.1, takes_turns=takes_turns)
+    def __init__(self, slots=16, cells=100_000, token_seconds=0.0002, guess=None, **limits):
+        self.limits = Limits(slots, max_batch=512, step_seconds=0.1, **limits)
         cache = PrefixCache(Memory(cells, 256, False, window=0, checkpoint_step=1, checkpoint_bytes=0))
         self.scheduler = Scheduler(self.limits, cache, StepCost(guess or token_seconds))
         self.token_seconds = token_seconds
@@ -37,7 +37,7 @@ class Simulation:
 
     def step(self):
         scheduler = self.scheduler
-        streams = {sequence for sequence in scheduler.running if sequence.streaming}
+        streams = {sequence for sequence in scheduler.running if sequence.streaming and sequence.pending}
         plan = scheduler.plan()
         chunks = [chunk for _, chunk in plan.work]
         assert chunks or not (scheduler.running or scheduler.waiting)
@@ -259,3 +259,11 @@ def test_noisy_small_steps_leave_the_forecast_for_a_large_one_near_the_truth():
         load = large if step < 20 and step % 2 else small
         cost.learn(load, (0.005 + 0.001 * load.tokens) * (1 if step < 20 else chance.choice([1, 1, 3, 10])))
     assert 0.25 < cost.seconds(large) < 5  # It takes 0.5 s, or ten times that.
+
+
+def test_a_stream_that_waits_for_its_grammar_keeps_the_steps_short():
+    simulation = Simulation(token_seconds=0.001, interruptible=True)
+    simulation.submit(10, 100)
+    simulation.scheduler.commit(simulation.scheduler.plan(), 0.03, {})
+    simulation.submit(5000)
+    assert max(simulation.step().load.tokens for _ in range(5)) <= 2 * TILE

@@ -18,8 +18,6 @@ class Encoding:
         self.markers = Markers(tokenizer.markers, template)
         self._tokenizer = tokenizer
         self._spellings = {marker.token: marker.text.encode() for marker in tokenizer.markers}
-        # An int of its own costs four times its place in a list.
-        self._interned = list(range(tokenizer.size))
 
     def encode(self, text: str, poll: Poll, *, add_bos: bool = True, after: After = "nothing") -> Layout:
         bos = self._tokenizer.added_bos
@@ -48,10 +46,11 @@ class Encoding:
 
     def checked(self, ids: Iterable[int], field: str) -> list[int]:
         known, size = [], self._tokenizer.size
+        interned: dict[int, int] = {}  # An int of its own costs four times its place in a list.
         for token in map(int, ids):
             if not 0 <= token < size:
                 raise InvalidRequest(f"{field} has token id {token}; this model's are 0 to {size - 1}", field)
-            known.append(self._interned[token])
+            known.append(interned.setdefault(token, token))
         return known
 
     def _begins_with(self, text: str, tokens: list[int]) -> bool:

@@ -75,10 +75,10 @@ class Rules:
         given, narrow = (
             "%json " + _encode({**one, "x-guidance": options}).decode() for one in (schema, narrowed(schema))
         )
-        if '"oneOf"' in given and not self.lenient:  # Branches that overlap as given may not once narrowed.
-            refusal = LLMatcher.validate_grammar(f"start: {given}", limits=LIMITS)
-            return self.rule(given if "oneOf" in refusal else narrow)
-        return self.rule(narrow)
+        # Only the schema as given shows whether the branches of a `oneOf` overlap.
+        may_overlap = '"oneOf"' in given and not self.lenient
+        refused = may_overlap and LLMatcher.validate_grammar(f"start: {given}", limits=LIMITS)
+        return self.rule(given if refused else narrow)
 
     def check(self, start: str) -> None:
         failed, messages = LLMatcher.validate_grammar_with_warnings(f"start: {start}\n{self}", limits=LIMITS)

@@ -6,6 +6,7 @@ An object that lists properties and is silent on others gets no others: a model 
 import math
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
+from itertools import product
 from typing import Any
 
 from llguidance import LLMatcher
@@ -13,6 +14,7 @@ from llguidance import LLMatcher
 from killcord.chat.schemas import Schema, keywords, listed, target_of
 
 _ASKS_FOR_MORE = {"additionalProperties", "patternProperties", "unevaluatedProperties", "propertyNames"}
+_ASKS_FOR_MORE |= {"if", "dependencies", "dependentSchemas", "dependentRequired", "enum", "const"}
 _MOVED = {"allOf", "$ref", "$defs", "definitions", "$id", "$schema"}
 _UNIONS = ("anyOf", "oneOf")
 
@@ -33,34 +35,36 @@ class _Narrowing:
         self._root = root
         self._numbers: dict[tuple[int, ...], int] = {}
         self._definitions: list[list[Any]] = []
-        self._under_way: set[tuple[int, ...]] = set()
+        self._seen: dict[tuple[int, ...], list[Any]] = {}  # which keeps their ids from being used again
 
     def run(self) -> Schema:
         """What references lead to becomes numbered definitions, since parts move as they are merged."""
         top = self._value([self._root])
-        definitions = {str(number): self._value(schemas) for number, schemas in enumerate(self._definitions)}
+        definitions = {
+            str(number): self._value(schemas, defining=True)
+            for number, schemas in enumerate(self._definitions)
+        }
         dialect = {"$schema": self._root["$schema"]} if "$schema" in self._root else {}
         return {**dialect, **top, **({"$defs": definitions} if definitions else {})}
 
-    def _value(self, schemas: list[Any]) -> Any:
+    def _value(self, schemas: list[Any], defining: bool = False) -> Any:
         """One schema for a value that must fit all of these. Only seen together do they list its keys."""
         schemas = [schema for schema in schemas if schema is not True]
         if not schemas or not all(isinstance(schema, Mapping) for schema in schemas):
             return next((schema for schema in schemas if not isinstance(schema, Mapping)), True)
         if len(schemas) == 1 and keywords(schemas[0]) == {"$ref"}:
             return self._reference([self._target(schemas[0])])
-        if (key := tuple(map(id, schemas))) in self._under_way:
+        if (key := tuple(map(id, schemas))) in self._seen and not defining:
             return self._reference(schemas)
-        self._under_way.add(key)
-        value = self._combined([part for schema in schemas for part in self._parts(schema, ())])
-        self._under_way.remove(key)
-        return value
+        self._seen[key] = schemas
+        return self._combined([part for schema in schemas for part in self._parts(schema, ())])
 
     def _combined(self, parts: list[dict[str, Any]]) -> Schema:
-        for part, union in ((part, union) for part in parts for union in _UNIONS):
-            if isinstance(branches := part.pop(union, None), list):
-                rest = [part for part in parts if keywords(part)]
-                return {union: [self._value([*rest, branch]) for branch in branches]}
+        """A `oneOf` becomes an `anyOf`: `Rules.json` sees to it that its branches do not overlap."""
+        for at, union in product(range(len(parts)), _UNIONS):
+            if isinstance(branches := parts[at].pop(union, None), list):
+                before, after = (list(filter(keywords, some)) for some in (parts[: at + 1], parts[at + 1 :]))
+                return {"anyOf": [self._value([*before, branch, *after]) for branch in branches]}
             if branches is not None:
                 raise _Opaque
         return self._merged(parts)
@@ -70,6 +74,14 @@ class _Narrowing:
         for part in parts:
             for name, value in _mapping(part, "properties").items():
                 described.setdefault(name, []).append(value)
+        for part in parts:
+            if (
+                isinstance(others := part.get("additionalProperties"), Mapping)
+                and "patternProperties" not in part
+            ):
+                for name in described.keys() - _mapping(part, "properties").keys():
+                    described[name].append(others)
+                part["properties"] = described
         properties = {name: self._value(values) for name, values in described.items()}
         items: list[Any] = []
         for part in parts:
@@ -118,11 +130,21 @@ class _Narrowing:
         ):
             raise _Opaque
         own = {key: value for key, value in schema.items() if key not in _MOVED}
-        others = [*listed(schema, "allOf"), *([self._target(schema)] if "$ref" in schema else [])]
-        if keywords(own) or not others:
+        # In the order in which they stand, which is the order of the keys that are written.
+        sources = {
+            "allOf": listed(schema, "allOf"),
+            "$ref": [self._target(schema)] if "$ref" in schema else [],
+        }
+        if not any(sources.values()):
             yield own
-        for other in others:
-            yield from self._parts(other, (*inside, id(schema)))
+            return
+        for keyword in dict.fromkeys(
+            [*(key for key in schema if key in (*sources, "properties")), "properties"]
+        ):
+            if keyword == "properties" and keywords(own):
+                yield own
+            for other in sources.get(keyword, ()):
+                yield from self._parts(other, (*inside, id(schema)))
 
     def _target(self, schema: Schema) -> object:
         if (target := target_of(schema["$ref"], self._root)) is None:

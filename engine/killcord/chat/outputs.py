@@ -42,17 +42,16 @@ def read_output(given: object) -> Output | None:
     if isinstance(given, JsonSchema):
         return JsonSchema(json_object(given.schema, "output.schema", MAX_SCHEMA_SIZE))
     if isinstance(given, Regex):
-        _check_texts([given.pattern], "output.pattern")
-        return given
+        return Regex(*_checked_texts([given.pattern], "output.pattern"))
     if isinstance(given, OneOf):
         refuse("output.choices", not_list(given.choices, MAX_OPTIONS) or (not given.choices and "is empty"))
-        _check_texts(given.choices, "output.choices")
-        return OneOf(tuple(given.choices))
+        return OneOf(_checked_texts(given.choices, "output.choices"))
     raise refusal("output", "must be a JsonSchema, JsonObject, Regex or OneOf")
 
 
-def _check_texts(texts: Sequence[str], place: str) -> None:
+def _checked_texts(texts: Sequence[str], place: str) -> tuple[str, ...]:
     for text in texts:
         refuse(place, not_text(text))
     size = sum(map(len, texts))
     refuse(place, size > MAX_SCHEMA_SIZE and f"has {size} characters; the limit is {MAX_SCHEMA_SIZE}")
+    return tuple(map(str.__str__, texts))  # A grammar's process knows no subclass, such as an enum.

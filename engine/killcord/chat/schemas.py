@@ -167,6 +167,8 @@ def target_of(reference: object, root: Schema) -> object:
         return None
     node: object = root
     for step in reference.split("/")[1:]:
+        if isinstance(node, list):
+            node = {str(index): item for index, item in enumerate(node)}
         node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, Mapping) else None
     return node
 

@@ -79,7 +79,7 @@ def read_tool_choice(given: object, tools: Sequence[Tool]) -> ToolChoice:
     if isinstance(given, UseTool):
         known = any(tool.name == given.name for tool in tools)
         refuse("tool_choice", not known and f"names {reprlib.repr(given.name)}, which is not among the tools")
-        return given
+        return UseTool(str.__str__(given.name))
     if given == "required":
         refuse("tool_choice", not tools and "is 'required', but there are no tools")
         return "required"
@@ -110,7 +110,7 @@ def _read_tool(given: Any, place: str) -> Tool:
     refuse(
         f"{place}.parameters", parameters.get("type", "object") != "object" and "must have the type 'object'"
     )
-    return Tool(given.name, given.description, parameters or Tool("").parameters, given.strict)
+    return Tool(str.__str__(given.name), given.description, parameters or Tool("").parameters, given.strict)
 
 
 def _read_call(given: Any, place: str) -> ToolCall:

@@ -28,7 +28,6 @@ from killcord.settings import MAX_TOKENS
 _Result = TypeVar("_Result")
 
 _PER_REQUEST = 100
-_PER_VOCABULARY = 2**19
 _SLICE = 2**14  # of tokens
 _MOST_DETOKENIZED = 2**25
 
@@ -46,7 +45,7 @@ class Texts:
         self._prompter = prompter
         self._embedding = embedding
         self._offloader = Offloader()
-        self._grammars = GrammarPool(partial(self._run, _PER_VOCABULARY, lambda: vocabulary.pieces))
+        self._grammars = GrammarPool(vocabulary, self._offloader)
         self._calls: set[trio.CancelScope] = set()
         self._call_ended = trio.lowlevel.ParkingLot()
         self._closed = False

@@ -20,13 +20,14 @@ import psutil
 from killcord.chat.lark import Unenforceable
 from killcord.errors import InvalidRequest
 from killcord.grammar.matchers import Alphabet, Matchers
-from killcord.grammar.protocol import HEADER, Allowance, framed
+from killcord.grammar.protocol import HEADER, Allowance, OverAllowance, framed
 
 _NICENESS = 10  # so that a costly grammar takes little from the streams
 
 
 def main() -> None:
-    os.nice(_NICENESS)
+    with suppress(OSError):  # A sandbox may forbid it.
+        os.nice(_NICENESS)
     alphabet = Alphabet(pickle.load(sys.stdin.buffer))
     gc.freeze()  # or each process would copy the pages that its collections visit
     with socket.socket(fileno=sys.stdout.fileno()) as engine, selectors.PollSelector() as waiting:
@@ -105,4 +106,8 @@ def answer_questions(connection: socket.socket, alphabet: Alphabet, limits: _Lim
                 answer = matchers.answer(question)
             except (InvalidRequest, Unenforceable) as refusal:
                 answer = refusal
+            except MemoryError:
+                answer = OverAllowance()
+            except Exception as error:
+                answer = Unenforceable(repr(error))
             connection.sendall(framed((answer, limits.end() if limits else 0)))

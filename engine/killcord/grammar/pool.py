@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import trio
@@ -10,20 +11,16 @@ import trio
 from killcord.chat.grammars import Constraint
 from killcord.chat.lark import Unenforceable
 from killcord.errors import EngineUnavailable, InvalidRequest
-from killcord.grammar.processes import (
-    Answer,
-    ForkServer,
-    GrammarProcess,
-    OverAllowance,
-    ThreadServer,
-    arrival,
-)
-from killcord.grammar.protocol import Allowance, Compile, Pieces, Question
+from killcord.grammar.processes import Answer, ForkServer, GrammarProcess, ThreadServer, arrival
+from killcord.grammar.protocol import Allowance, Compile, OverAllowance, Question
+from killcord.grammar.vocabulary import Vocabulary
+from killcord.offloading import Offloader
 
 # A grammar is tried on the small allowance first, so that ordinary ones never wait behind costly ones.
 _SMALL, _SMALL_AT_ONCE = Allowance(0.1, 2**24), 4
 _LARGE, _LARGE_AT_ONCE = Allowance(2, 2**27), 1
 _RUNNING = Allowance(2 * _LARGE.seconds, 2 * _LARGE.bytes)  # so that what compiled once does again
+_VOCABULARY_SIZE = 2**19  # about the characters of its pieces
 _MOST_IDLE = 16
 _MOST_IDLE_BYTES = _LARGE.bytes
 
@@ -38,8 +35,9 @@ class Grammar(NamedTuple):
 class GrammarPool:
     """`take` and `put_back` are for any thread."""
 
-    def __init__(self, pieces: Callable[[], Awaitable[Pieces]]) -> None:
-        self._pieces = pieces
+    def __init__(self, vocabulary: Vocabulary, offloader: Offloader) -> None:
+        self._vocabulary = vocabulary
+        self._offloader = offloader
         self._server: ForkServer | ThreadServer | None = None
         self._starting = trio.Lock()
         self._lanes = {
@@ -52,11 +50,11 @@ class GrammarPool:
     async def compile(self, constraint: Constraint, pickled: bytes, owner: str) -> Grammar:
         """As exact as its tools can be held to, or else refused."""
         await self._start_server()
-        for relaxation in constraint.relaxations:
-            grammar = Grammar(owner, Compile(pickled, relaxation))
-            with self._lock:
-                if grammar in self._idle.values():
-                    return grammar
+        grammars = [Grammar(owner, Compile(pickled, relaxation)) for relaxation in constraint.relaxations]
+        with self._lock:
+            if known := next((grammar for grammar in grammars if grammar in self._idle.values()), None):
+                return known
+        for grammar in grammars:
             try:
                 await self._try(grammar)
             except OverAllowance:
@@ -103,11 +101,13 @@ class GrammarPool:
         async with self._starting:
             if not (self._server and self._server.alive):
                 self.close()
-                self._server = (ForkServer if hasattr(os, "fork") else ThreadServer)(await self._pieces())
+                pieces = await self._offloader.run(_VOCABULARY_SIZE, lambda: self._vocabulary.pieces)
+                with _starting_a_process():
+                    self._server = (ForkServer if hasattr(os, "fork") else ThreadServer)(pieces)
             await self._server.ready()
 
     def _new_process(self) -> GrammarProcess:
-        with self._lock:
+        with self._lock, _starting_a_process():
             if self._server is None:
                 raise EngineUnavailable("the process that compiles grammars has ended")
             return self._server.start()
@@ -129,6 +129,14 @@ class GrammarPool:
                 break
         assert isinstance(refusal, Exception)
         raise refusal
+
+
+@contextmanager
+def _starting_a_process() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise EngineUnavailable(f"no process can be started for the grammar: {error.strerror}") from None
 
 
 class Lease:

@@ -17,11 +17,10 @@ from pathlib import Path
 
 import trio
 
-from killcord.chat.lark import Unenforceable
 from killcord.errors import EngineUnavailable
 from killcord.grammar.forkserver import answer_questions
 from killcord.grammar.matchers import Alphabet
-from killcord.grammar.protocol import HEADER, Allowance, Pieces, Question, framed
+from killcord.grammar.protocol import HEADER, Allowance, OverAllowance, Pieces, Question, framed
 
 # Stands in for the package's `__init__`, whose imports take ten times as long as all that is needed.
 _BOOTSTRAP = """import sys, types
@@ -29,10 +28,6 @@ sys.modules["killcord"] = package = types.ModuleType("killcord")
 package.__path__, sys.path = sys.argv[1:2], sys.argv[2:]
 from killcord.grammar.forkserver import main
 main()"""
-
-
-class OverAllowance(Unenforceable):
-    """The process ended without an answer."""
 
 
 @dataclass(eq=False, slots=True)

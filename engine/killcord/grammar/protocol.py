@@ -5,6 +5,8 @@ import struct
 from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from killcord.chat.lark import Unenforceable
+
 HEADER = struct.Struct("I")  # the length of the pickle that follows
 
 _Result = TypeVar("_Result")
@@ -22,6 +24,10 @@ class Allowance(NamedTuple):
 
     seconds: float
     bytes: int
+
+
+class OverAllowance(Unenforceable):
+    """The process ran out of its allowance, or ended without an answer."""
 
 
 class Compile(NamedTuple):

@@ -67,9 +67,13 @@ class Pacer:
         return sizes, load
 
     def begin_step(
-        self, streams: list[Sequence], oldest_prompt: Sequence | None, left_of: abc.Callable[[Sequence], int]
+        self,
+        streams: list[Sequence],
+        oldest_prompt: Sequence | None,
+        left_of: abc.Callable[[Sequence], int],
+        sitting_out: bool,
     ) -> None:
-        self._has_streams = bool(streams)
+        self._has_streams = bool(streams) or sitting_out
         self._streams_turn, self._seconds_aside = bool(streams and self._seconds_aside), 0
         self._gathering = not streams or (
             oldest_prompt is not None

@@ -90,7 +90,7 @@ class Scheduler:
 
         streams = [sequence for sequence in self.running if sequence.streaming and sequence.pending]
         sizes, load = self._pacer.stream_sizes(streams)
-        self._pacer.begin_step(streams, oldest, self._left_now)
+        self._pacer.begin_step(streams, oldest, self._left_now, not all(s.pending for s in self.running))
         if oldest:
             load = self._add_prompts(sizes, load, oldest)
         seconds = self._pacer.cost.seconds(load)

@@ -116,6 +116,7 @@ class ModelFiles:
     def close(self) -> None:
         self._closing.set()
         self._watcher.join()
+        self.on_write = lambda: None  # or its owner, and the vocabulary, would wait for the garbage collector
 
     def _look(self) -> _Part | None:
         if not self._written and (written := next(filter(_Part.is_written, self._parts), None)):
