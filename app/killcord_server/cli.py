@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from killcord import KillcordError
-from killcord_server.load.bench_command import bench
-from killcord_server.load.storm_command import storm
+from killcord_server.load.bench import bench
+from killcord_server.load.storm import storm
 from killcord_server.serve_command import serve
 
 cli = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)

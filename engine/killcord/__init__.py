@@ -1,11 +1,12 @@
 """Run a local language model from trio. Work that nobody waits for stops."""
 
-from killcord.chat.messages import Message
-from killcord.chat.outputs import JsonObject, JsonSchema, OneOf, Output, Regex
-from killcord.chat.tools import Tool, ToolCall, ToolChoice, UseTool
-from killcord.embeddings import Embeddings
-from killcord.engine import Engine
-from killcord.errors import (
+from killcord.models import LocalModel
+from killcord.offloading import Offloader
+from killcord.runtime.engine import Engine
+from killcord.runtime.opening import fetch_model, open_engine
+from killcord.runtime.replies import EmbeddingGroup, Group, Reply
+from killcord.values.embeddings import Embeddings
+from killcord.values.errors import (
     EngineUnavailable,
     GenerationFailed,
     InvalidRequest,
@@ -17,7 +18,7 @@ from killcord.errors import (
     ReplyCancelled,
     ReplyClosed,
 )
-from killcord.events import (
+from killcord.values.events import (
     CacheReport,
     Choice,
     Event,
@@ -31,15 +32,13 @@ from killcord.events import (
     ToolCallStarted,
     Usage,
 )
-from killcord.models import LocalModel
-from killcord.observer import Observer
-from killcord.offloading import Offloader
-from killcord.opening import fetch_model, open_engine
-from killcord.progress import Progress
-from killcord.replies import EmbeddingGroup, Group, Reply
-from killcord.requests import ChatRequest, CompletionRequest, Request, Sampling
-from killcord.settings import KVType, Settings
-from killcord.status import CacheStatus, EngineInfo, LiveRequest, Outcome, Span, Status, Totals
+from killcord.values.messages import Message
+from killcord.values.observer import Observer, Progress
+from killcord.values.outputs import JsonObject, JsonSchema, OneOf, Output, Regex
+from killcord.values.requests import ChatRequest, CompletionRequest, Request, Sampling
+from killcord.values.settings import KVType, Settings
+from killcord.values.status import CacheStatus, EngineInfo, LiveRequest, Outcome, Span, Status, Totals
+from killcord.values.tools import Tool, ToolCall, ToolChoice, UseTool
 
 __all__ = [
     "CacheReport",

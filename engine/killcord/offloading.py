@@ -14,7 +14,7 @@ from typing import Generic, TypeVar
 import trio
 from outcome import Outcome, capture
 
-from killcord.errors import InvalidRequest
+from killcord.values.errors import InvalidRequest
 
 _Result = TypeVar("_Result")
 

@@ -15,9 +15,8 @@ import trio
 import killcord
 from killcord.cache.operations import Save
 from killcord.cache.prefixes import Memory, PrefixCache
-from killcord.chat.layout import Prompt
-from killcord.scheduling.sequence import Sequence
 from killcord.testing import ScriptedBackend
+from killcord.values.sequence import Prompt, Sequence
 from killcord_server.serve_command import DEFAULT_MODEL
 
 sys.path.insert(0, str(Path(__file__).parents[1]))

@@ -21,7 +21,7 @@ import trio
 
 import killcord
 from killcord.testing.random_weights import write_random_model
-from killcord_server.load.text.writer import Ruler, Writer
+from killcord_load.text.writer import Ruler, Writer
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"

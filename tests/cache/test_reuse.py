@@ -1,4 +1,4 @@
-"""Cases C1-C6 and their neighbours, on every kind of memory."""
+"""Reuse of prompts, on every kind of memory."""
 
 import pytest
 import trio
@@ -12,7 +12,7 @@ SYSTEM = prose("system", 600)
 OPENING = len("assistant\n") + 1  # of the reply
 
 
-async def test_c1_only_what_follows_the_nearest_boundary_is_computed(model):
+async def test_only_what_follows_the_nearest_boundary_is_computed(model):
     async with probing(model) as probe:
 
         async def reuses(messages, at_least):
@@ -65,7 +65,7 @@ async def test_the_comparison_with_a_cold_run_can_fail(model):
         assert (await probe.distance_from_cold(turns(SYSTEM, "two")))[1] > 3 * TOLERANCE
 
 
-async def test_c2_a_document_inside_one_message_is_not_computed_from_the_third_question_on(model):
+async def test_a_document_inside_one_message_is_not_computed_from_the_third_question_on(model):
     document = prose("document", 2000)
     openings = ["What does the text say about", "What does the text say on", "Why", "Who", "What"] * 2
     async with probing(model) as probe:
@@ -76,7 +76,7 @@ async def test_c2_a_document_inside_one_message_is_not_computed_from_the_third_q
 
 
 @pytest.mark.parametrize("client", ["appends", "drops the reasoning", "edits its last message"])
-async def test_c3_a_long_conversation_keeps_its_spacing(model, client):
+async def test_a_long_conversation_keeps_its_spacing(model, client):
     async with probing(model, checkpoint_step=400) as probe:
         history = [SYSTEM]
         for turn in range(100):
@@ -98,7 +98,7 @@ async def test_c3_a_long_conversation_keeps_its_spacing(model, client):
             assert (await probe.ask(retry)).usage.cached_tokens > length_of(retry[:-1]) - 400 - 70
 
 
-async def test_c4_fifty_chats_level_off_under_a_small_budget(model):
+async def test_fifty_chats_level_off_under_a_small_budget(model):
     async with probing(model) as probe:
         await probe.ask(turns(SYSTEM, "Hi"))
         cache = probe.engine.status().cache
@@ -114,7 +114,7 @@ async def test_c4_fifty_chats_level_off_under_a_small_budget(model):
         assert again.usage.cached_tokens > 700
 
 
-async def test_c5_two_requests_that_each_grow_to_most_of_the_pool_both_finish(model):
+async def test_two_requests_that_each_grow_to_most_of_the_pool_both_finish(model):
     async with probing(model, kv_tokens=1024) as probe:
         options = probe.options | {"max_tokens": 620, "temperature": 1, "seed": 5, "logprobs": 0}
         requests = [killcord.CompletionRequest(prose(index, 100), **options) for index in range(2)]
@@ -132,7 +132,7 @@ async def test_c5_two_requests_that_each_grow_to_most_of_the_pool_both_finish(mo
         )
 
 
-async def test_c6_the_finished_part_of_an_abandoned_prefill_is_reused(model):
+async def test_the_finished_part_of_an_abandoned_prefill_is_reused(model):
     messages = user(prose("long", 4000))
     async with probing(model) as probe:
         gate = probe.recorder.before_step = Gate(after=3)

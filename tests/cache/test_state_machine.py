@@ -20,14 +20,13 @@ from killcord import Settings
 from killcord.backend.protocol import MOST_FILLERS, Chunk
 from killcord.cache.checkpoints import KEPT_LANDMARKS
 from killcord.cache.prefixes import Memory, PrefixCache
-from killcord.chat.layout import Prompt
+from killcord.runtime.memory import carry_out
 from killcord.scheduling.cost import StepCost
 from killcord.scheduling.pacing import Limits
 from killcord.scheduling.scheduler import Scheduler
-from killcord.scheduling.sequence import Sequence
 from killcord.testing import ScriptedBackend
 from killcord.testing.memory import STATE_BYTES
-from killcord.worker.memory import carry_out
+from killcord.values.sequence import Prompt, Sequence
 
 POOL, SLOTS, STEP = 300, 3, 40
 # Few different turns, some of which begin alike, so that prompts share prefixes and part in mid-turn.

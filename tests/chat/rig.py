@@ -10,13 +10,13 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from chat.families import source_of
 from killcord import CacheReport, ChatRequest, Choice, Message, Tool, ToolCall
 from killcord.backend.protocol import Marker
-from killcord.chat.assembly import Assembler
-from killcord.chat.formats import format_of
-from killcord.chat.markers import unescape
-from killcord.chat.prompts import Prompter
-from killcord.events import merged
-from killcord.sampling.sampler import Sample
+from killcord.decoding.assembly import Assembler
+from killcord.decoding.sampler import Sample
+from killcord.parsing.formats import format_of
+from killcord.prompting.markers import unescape
+from killcord.prompting.prompts import Prompter
 from killcord.testing.vocabulary import ScriptedTokenizer
+from killcord.values.events import merged
 from support.prompting import NOW, grammar_of, prepared
 
 _CONTROL = r"<[|｜][^<>\s'\"]+>|<\w+_of_turn>|<\w+\|>|\[/?[A-Z_]{4,}\]"

@@ -61,7 +61,7 @@ def holding(value):
 @pytest.mark.parametrize(
     "schema", [SCHEMA, AWKWARD | {"additionalProperties": True}], ids=["usual", "awkward"]
 )
-def test_a10_whatever_the_grammar_allows_is_a_valid_call(name, schema):
+def test_whatever_the_grammar_allows_is_a_valid_call(name, schema):
     rig, random = rig_of(name), Random(1)
     options = {
         "tools": [TOOLS[1], Tool("f", "", schema, True)],
@@ -132,7 +132,7 @@ def test_nothing_to_enforce_is_no_grammar():
 
 @own_templates
 @pytest.mark.parametrize("value", UNSUPPORTED, ids=str)
-def test_a11_a12_what_cannot_be_enforced_is_refused_if_strict_and_else_relaxed(name, value):
+def test_what_cannot_be_enforced_is_refused_if_strict_and_else_relaxed(name, value):
     rig = rig_of(name)
     with pytest.raises(InvalidRequest, match="cannot be enforced") as refusal:
         rig.grammar(tools=[TOOLS[0], Tool("f", "", holding(value), strict=True)])
@@ -152,14 +152,14 @@ def test_a11_a12_what_cannot_be_enforced_is_refused_if_strict_and_else_relaxed(n
         (Regex(r"(a)\1"), "output.pattern"),
     ],
 )
-def test_a11_an_output_that_cannot_be_enforced_is_refused(output, field):
+def test_an_output_that_cannot_be_enforced_is_refused(output, field):
     with pytest.raises(InvalidRequest) as refusal:
         rig_of("Hermes").grammar(output=output)
     assert refusal.value.field == field
 
 
 @own_templates
-def test_a12_twenty_large_tools(name):
+def test_twenty_large_tools(name):
     rig = rig_of(name)
     tools = [
         Tool(f"tool_{index}", "Does a thing. " * 230, AWKWARD | {"title": str(index)}, strict=index % 2 == 0)

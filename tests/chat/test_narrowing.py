@@ -10,7 +10,7 @@ import pytest
 from chat.families import own_templates
 from chat.rig import accepts, call, rig_of, sampled
 from killcord import InvalidRequest, JsonSchema, Message, Tool
-from killcord.chat.narrowing import narrowed
+from killcord.grammar.narrowing import narrowed
 
 INTEGER = {"type": "integer", "minimum": 0, "maximum": 9}
 

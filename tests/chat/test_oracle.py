@@ -5,7 +5,7 @@ import pytest
 from chat.families import FACTS, OWN, every_template
 from chat.rig import ARGUMENTS, QUESTION, STRICT, TOOLS, accepts, call, calls_of, results, rig_of
 from killcord import Message, Tool, UseTool
-from killcord.chat.formats import FORMATS, GENERIC
+from killcord.parsing.formats import FORMATS, GENERIC
 
 THOUGHT = "I should use get_weather.\n\nYes, a < b."
 
@@ -100,7 +100,7 @@ def test_messages_begin_where_the_prompts_before_them_ended(name):
 
 
 @every_template
-def test_t4_markers_typed_anywhere_stay_text(name):
+def test_markers_typed_anywhere_stay_text(name):
     rig = rig_of(name)
 
     def markers_with(text, key):

@@ -11,10 +11,10 @@ import killcord
 from chat.families import OWN, REASONING, own_templates
 from chat.rig import QUESTION, TOOLS, Rig, call, calls_of, rig_of
 from killcord import Message, Text, Tool, ToolArguments, ToolCallFinished, ToolCallStarted
-from killcord.chat.parsing import Parser
-from killcord.events import merged
+from killcord.parsing.parser import Parser
 from killcord.testing import ScriptedBackend
 from killcord.testing.vocabulary import CHATML
+from killcord.values.events import merged
 
 CALL = '<tool_call>\n{"name": "get", "arguments": {"a": 1}}\n</tool_call>'
 
@@ -61,14 +61,14 @@ def test_any_output_gives_the_same_events_however_it_is_split(name, data):
 
 
 @pytest.mark.parametrize("name", REASONING)
-def test_a9_a_call_before_the_reasoning_closes_is_a_call(name):
+def test_a_call_before_the_reasoning_closes_is_a_call(name):
     thinking = rig_of(name).format.thinking
     choice = rig_of(name).read(f"{thinking.open}Hm.{one_call(name)}{thinking.close}", tools=TOOLS)
     assert (choice.reasoning, choice.text, choice.tool_calls[0].arguments) == ("Hm.", "", call().arguments)
 
 
 @own_templates
-def test_a9_a_call_cut_anywhere_is_not_finished(name):
+def test_a_call_cut_anywhere_is_not_finished(name):
     rig = rig_of(name)
     text = one_call(name, {"city": "é", "days": 1}).removesuffix(rig.format.after).encode()
     for length in range(1, len(text)):
@@ -209,7 +209,7 @@ def test_ten_times_the_argument_is_ten_times_the_work(name):
     assert held < 100  # so no step can look at much
 
 
-async def test_a5_reasoning_sent_back_with_a_result_reaches_the_template():
+async def test_reasoning_sent_back_with_a_result_reaches_the_template():
     backend = ScriptedBackend(f"<think>\nLook.\n</think>\n\n{CALL}", chat_template=OWN["Hermes"])
     messages = [{"role": "user", "content": "Time?"}]
     async with killcord.open_engine(backend) as engine:

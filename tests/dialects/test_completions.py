@@ -15,7 +15,7 @@ from support.serving import CHAT, COMPLETIONS, ENDPOINTS, events_of, serving, st
 YES = {"const": "yes"}
 
 
-async def test_a8_two_calls_stream_with_indices_and_usage_comes_last():
+async def test_two_calls_stream_with_indices_and_usage_comes_last():
     script = think("Both.") + call("weather", city="Oslo") + '\n<tool_call>\n{"name": "clock"}\n</tool_call>'
     async with serving(tool_backend(script, step_seconds=0.001)) as server:
         usage = {"include_usage": True}

@@ -31,7 +31,7 @@ async def test_a_reply_is_the_same_streamed_and_not(kind):
 
 @every_api
 @both_ways
-async def test_a5_reasoning_and_a_result_reach_the_template_and_extend_the_cache(kind, stream):
+async def test_reasoning_and_a_result_reach_the_template_and_extend_the_cache(kind, stream):
     backend = tool_backend(lambda prompt: "Wet." if "rain" in prompt else think("Ask the tool.") + OSLO)
     async with speaking(kind, backend) as api:
         first = await api.ask(HI, stream, tools=[WEATHER])
@@ -62,7 +62,7 @@ async def test_a_salt_keeps_prompts_apart(kind):
     ],
     ids=["prose first", "reasoning left open", "cut short", "malformed", "malformed between others"],
 )
-async def test_a9_untidy_calls(kind, stream, script, limit, calls, ending):
+async def test_untidy_calls(kind, stream, script, limit, calls, ending):
     async with speaking(kind, tool_backend(script, step_seconds=0.001)) as api:
         answer = await api.ask(HI, stream, tools=[WEATHER], limit=limit)
     assert (answer.calls, answer.ending) == (calls, ending)
@@ -70,7 +70,7 @@ async def test_a9_untidy_calls(kind, stream, script, limit, calls, ending):
 
 @every_api
 @both_ways
-async def test_a9_no_limit_breaks_a_reply(kind, stream):
+async def test_no_limit_breaks_a_reply(kind, stream):
     script = think("a") + "b" + OSLO
     async with speaking(kind, tool_backend(script)) as api:
         for limit in range(1, len(script)):
@@ -115,7 +115,7 @@ async def test_an_answer_is_held_to_its_schema_after_the_reasoning(kind):
 
 
 @every_api
-async def test_a11_a_strict_schema_that_cannot_be_compiled_is_refused_by_its_place(kind):
+async def test_a_strict_schema_that_cannot_be_compiled_is_refused_by_its_place(kind):
     tools = [CLOCK, WEATHER | {"parameters": IMPOSSIBLE, "strict": True}]
     async with speaking(kind, backend := tool_backend("free text")) as api:
         assert kind.schema_place.format(1) in await refusal(api.server, kind.path, kind.body(HI, tools))
@@ -125,7 +125,7 @@ async def test_a11_a_strict_schema_that_cannot_be_compiled_is_refused_by_its_pla
 
 @every_api
 @pytest.mark.parametrize("choice", [None, "required"])
-async def test_a12_twenty_large_tools_are_relaxed_only_if_not_strict(kind, choice):
+async def test_twenty_large_tools_are_relaxed_only_if_not_strict(kind, choice):
     schema = {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "type": "object",
@@ -147,7 +147,7 @@ async def test_a12_twenty_large_tools_are_relaxed_only_if_not_strict(kind, choic
 
 
 @every_api
-async def test_a7_a_reply_that_waits_is_kept_alive_with_real_events(kind):
+async def test_a_reply_that_waits_is_kept_alive_with_real_events(kind):
     gate = Gate()
     async with speaking(kind, tool_backend("ok", before_step=gate), Limits(keep_alive_seconds=0.02)) as api:
         events = []

@@ -30,7 +30,7 @@ def text(words):
     return {"type": "text", "text": words}
 
 
-async def test_a1_sixteen_streams_start_each_block_once_and_stop_it_before_the_next():
+async def test_sixteen_streams_start_each_block_once_and_stop_it_before_the_next():
     calls = [call("weather", city="Oslo"), call("clock"), call("weather", city="Bø")]
     script = think("Three calls.") + "\n".join(calls)
     body = Messages.body(HI, [WEATHER, CLOCK]) | {"model": "any"}
@@ -59,7 +59,7 @@ async def test_a1_sixteen_streams_start_each_block_once_and_stop_it_before_the_n
         assert comparable(message) == comparable(whole)
 
 
-def test_a1_empty_deltas_start_no_block_and_none_twice():
+def test_empty_deltas_start_no_block_and_none_twice():
     encoder = endpoints.ENDPOINTS[MESSAGES].read(json.dumps({"messages": HI}).encode()).encoder(STAMP)
     deltas = [Text(0, ""), Reasoning(0, ""), Reasoning(0, "a"), Text(0, ""), Reasoning(0, "b"), Text(0, "c")]
     events = events_of(b"".join(part for delta in deltas for part in encoder.events([(0, delta)])).decode())
@@ -84,7 +84,7 @@ async def test_every_event_and_the_message_fit_the_sdks_types():
 
 
 @pytest.mark.parametrize("joined", [True, False])
-async def test_a2_the_billing_line_does_not_reach_the_prompt_or_spoil_the_cache(joined):
+async def test_the_billing_line_does_not_reach_the_prompt_or_spoil_the_cache(joined):
     async with speaking(Messages, backend := ScriptedBackend("ok")) as api:
         for value in ("a1", "b2"):
             line, rules = f"x-anthropic-billing-header: cc_version=2.1; cch={value};", "Be brief. " * 30
@@ -94,7 +94,7 @@ async def test_a2_the_billing_line_does_not_reach_the_prompt_or_spoil_the_cache(
     assert answer.cached_tokens == answer.prompt_tokens - 1
 
 
-async def test_a3_system_entries_stay_in_place_and_each_turn_reuses_the_last():
+async def test_system_entries_stay_in_place_and_each_turn_reuses_the_last():
     turns, prompts = [], []
     async with speaking(Messages, backend := ScriptedBackend("ok", chat_template=ONE_LEADING_SYSTEM)) as api:
         for number in range(3):
@@ -107,7 +107,7 @@ async def test_a3_system_entries_stay_in_place_and_each_turn_reuses_the_last():
     assert prompts[2].endswith("user\nQuestion 2\n\nNote 2<|im_end|>\n<|im_start|>assistant\n")
 
 
-async def test_a4_an_agents_extras_are_accepted_and_moving_a_cache_hint_changes_no_token():
+async def test_an_agents_extras_are_accepted_and_moving_a_cache_hint_changes_no_token():
     def body(hinted):
         blocks = [
             text("Rules."),
@@ -150,7 +150,7 @@ async def test_a_cache_hint_is_a_checkpoint_on_a_model_that_needs_them():
 
 
 @both_ways
-async def test_a5_omitted_thinking_comes_back_in_its_signature(stream):
+async def test_omitted_thinking_comes_back_in_its_signature(stream):
     omitted = {"thinking": {"type": "adaptive", "display": "omitted"}}
     async with speaking(Messages, backend := tool_backend(think("Privately.") + call("clock"))) as api:
         first = await api.ask(HI, stream, omitted, tools=[CLOCK])

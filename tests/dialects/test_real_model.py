@@ -9,7 +9,7 @@ GREEDY = {"temperature": 0}
 
 
 @every_api
-async def test_a10_a_forced_call_and_its_result_round_trip(kind, smollm):
+async def test_a_forced_call_and_its_result_round_trip(kind, smollm):
     asked = {"extra": GREEDY, "tools": [WEATHER], "parallel": False, "think": False, "limit": 100}
     async with speaking(kind, smollm, slots=2, ctx=2048) as api:
         turns = user("Do not call any tool. Just tell me a joke about Oslo.")

@@ -58,7 +58,7 @@ async def test_the_lifecycle_is_whole_numbered_and_of_the_sdks_types():
     assert without_ids[:4] == without_ids[4:]
 
 
-async def test_a6_every_kind_of_tool_round_trips_and_the_hosted_one_is_left_out():
+async def test_every_kind_of_tool_round_trips_and_the_hosted_one_is_left_out():
     items = [{"role": "developer", "content": [{"type": "input_text", "text": "Be brief."}]}, *HI]
     body = {"model": "any", "instructions": "Rules.", "tools": TOOLS, "store": False, "prompt_cache_key": "k"}
     body["include"] = ["reasoning.encrypted_content"]

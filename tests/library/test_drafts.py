@@ -9,11 +9,10 @@ import pytest
 import killcord
 from killcord import CompletionRequest
 from killcord.backend.llama.loader import LlamaLoader
-from killcord.chat.layout import Prompt
-from killcord.scheduling.drafts import Drafter
-from killcord.scheduling.lookup import Guess, Lookup
-from killcord.scheduling.sequence import Sequence
+from killcord.drafting.drafts import Drafter
+from killcord.drafting.lookup import Guess, Lookup
 from killcord.testing import ScriptedBackend
+from killcord.values.sequence import Prompt, Sequence
 from support.engines import HI, Gate, collect, until
 from support.reuse import TOLERANCE, prose
 

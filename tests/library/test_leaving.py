@@ -1,4 +1,4 @@
-"""However a reply's block is left, its work stops (H7)."""
+"""However a reply's block is left, its work stops."""
 
 import gc
 import itertools
@@ -13,8 +13,8 @@ import pytest
 import trio
 
 import killcord
+from killcord.runtime import loading
 from killcord.testing import ScriptedBackend
-from killcord.worker import loading
 from support.engines import HI, Gate, assert_free, collect, load, until
 
 
@@ -65,7 +65,7 @@ async def without_reading(engine):
 @pytest.mark.parametrize(
     "leave", [by_break, by_raising, by_cancelling, by_timeout_while_collecting, without_reading]
 )
-async def test_h7_the_slot_is_free_on_leaving_and_the_reply_is_dead(leave):
+async def test_the_slot_is_free_on_leaving_and_the_reply_is_dead(leave):
     backend = ScriptedBackend(step_seconds=0.005)
     async with killcord.open_engine(backend) as engine:
         reply = await leave(engine)
@@ -77,7 +77,7 @@ async def test_h7_the_slot_is_free_on_leaving_and_the_reply_is_dead(leave):
         await assert_free(engine, backend)
 
 
-def test_h7_ctrl_c_frees_the_slot_and_arrives_unwrapped():
+def test_ctrl_c_frees_the_slot_and_arrives_unwrapped():
     backend = ScriptedBackend(step_seconds=0.005)
     seen = []
 
@@ -203,7 +203,7 @@ async def test_entering_an_engine_already_cancelled_loads_nothing_and_waits_for_
 
 
 def test_ctrl_c_at_any_line_of_opening_or_closing_leaves_no_thread():
-    owners = {"opening.py", "loading.py", "engine.py", "runtime.py", "loop.py", "offloading.py"}
+    owners = {"opening.py", "loading.py", "engine.py", "runtime.py", "worker.py", "offloading.py"}
 
     def interrupt_at(line):
         lines = itertools.count()

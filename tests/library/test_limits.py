@@ -1,4 +1,4 @@
-"""No runaway (H8), no silent cut (T5), a bounded queue, and a full pool that fails nobody."""
+"""No runaway, no silent cut, a bounded queue, and a full pool that fails nobody."""
 
 import logging
 import math
@@ -17,7 +17,7 @@ async def finish_of(scope):
     return finished.reason, finished.cause, finished.usage.completion_tokens
 
 
-async def test_h8_an_endless_reply_ends_at_the_default_cap(caplog):
+async def test_an_endless_reply_ends_at_the_default_cap(caplog):
     caplog.set_level(logging.INFO, "killcord")
     async with killcord.open_engine(ScriptedBackend()) as engine:
         assert await finish_of(engine.chat(HI)) == ("length", "default_cap", 8192)
@@ -25,7 +25,7 @@ async def test_h8_an_endless_reply_ends_at_the_default_cap(caplog):
 
 
 @pytest.mark.parametrize("period", [1, 7, 128])
-async def test_h8_a_reply_that_only_repeats_itself_ends_sooner(period, caplog):
+async def test_a_reply_that_only_repeats_itself_ends_sooner(period, caplog):
     caplog.set_level(logging.INFO, "killcord")
     script = ["lead-in"] * 10 + [f"{index % period} " for index in range(9000)]
     async with killcord.open_engine(ScriptedBackend(script)) as engine:
@@ -39,7 +39,7 @@ async def test_a_long_cycle_is_left_alone():
         assert await finish_of(engine.chat(HI)) == ("stop", "end_of_turn", 2001)
 
 
-async def test_t5_the_longest_prompt_is_served_and_one_token_more_is_refused():
+async def test_the_longest_prompt_is_served_and_one_token_more_is_refused():
     async with killcord.open_engine(ScriptedBackend(), ctx=100) as engine:
         assert await finish_of(engine.complete("x" * 99)) == ("length", "context_full", 1)
         assert await finish_of(engine.complete("x" * 10, max_tokens=32000)) == ("length", "context_full", 90)

@@ -78,7 +78,7 @@ async def test_the_first_error_cancels_the_rest_of_a_group_before_its_block_is_l
         await assert_free(engine, backend)
 
 
-async def test_h9_a_failed_step_fails_its_own_requests_and_no_others():
+async def test_a_failed_step_fails_its_own_requests_and_no_others():
     def fail_third(step):
         gate(step)
         if len(backend.steps) == 3:

@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 
 from killcord import CompletionRequest, Sampling
 from killcord.backend.protocol import SHORTLIST
-from killcord.sampling.sampler import Sampler
-from killcord.sampling.topk import largest
+from killcord.decoding.sampler import Sampler, largest
 
 CONTEXT = np.array([0, 1, 1], np.int32)
 

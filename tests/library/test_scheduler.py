@@ -10,11 +10,10 @@ from hypothesis import strategies as st
 import killcord
 from killcord.backend.llama.context import LlamaBackend
 from killcord.cache.prefixes import Memory, PrefixCache
-from killcord.chat.layout import Prompt
 from killcord.scheduling.cost import TILE, Load, StepCost
 from killcord.scheduling.pacing import SLOW_CHUNK, Limits
 from killcord.scheduling.scheduler import MOST_FOREIGN_CELLS, MOST_PASSES, Scheduler
-from killcord.scheduling.sequence import Sequence
+from killcord.values.sequence import Prompt, Sequence
 from support.engines import collect
 
 

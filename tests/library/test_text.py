@@ -1,26 +1,26 @@
-"""Tokens become text: whole characters (T1) and stop strings (T2)."""
+"""Tokens become text: whole characters and stop strings."""
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import killcord
-from killcord.chat.stops import StopStrings
+from killcord.decoding.stops import StopStrings
 from killcord.testing import ScriptedBackend
 from support.engines import HI
 from support.serving import CHAT, COMPLETIONS, ENDPOINTS, serving, streamed_text
 
 LLAMA = [bytes([byte]) for byte in "🦙".encode()]
 CASES = {
-    "t1 four bytes in four tokens": (["a", *LLAMA, "b"], {}, "a🦙b"),
-    "t1 cut by the limit": (["a", *LLAMA], {"max_tokens": 3}, "a\ufffd"),
-    "t1 a lone bad byte": (["a", b"\xff", "b"], {}, "a\ufffdb"),
-    "t2 over three tokens": (["one ", "E", "N", "D", " two"], {"stop": "END"}, "one "),
-    "t2 starting inside a token": (["one EN", "D two"], {"stop": ["END"]}, "one "),
-    "t2 ending on half of one": (["one ", "EN"], {"stop": "END"}, "one EN"),
-    "t2 half of one at the limit": (["one ", "EN", "D"], {"stop": "END", "max_tokens": 2}, "one EN"),
-    "t2 a false start": (["E", "E", "EN", "END"], {"stop": "END"}, "EEEN"),
-    "t2 made of split characters": (["a", *LLAMA, "b"], {"stop": "🦙"}, "a"),
+    "four bytes in four tokens": (["a", *LLAMA, "b"], {}, "a🦙b"),
+    "cut by the limit": (["a", *LLAMA], {"max_tokens": 3}, "a\ufffd"),
+    "a lone bad byte": (["a", b"\xff", "b"], {}, "a\ufffdb"),
+    "over three tokens": (["one ", "E", "N", "D", " two"], {"stop": "END"}, "one "),
+    "starting inside a token": (["one EN", "D two"], {"stop": ["END"]}, "one "),
+    "ending on half of one": (["one ", "EN"], {"stop": "END"}, "one EN"),
+    "half of one at the limit": (["one ", "EN", "D"], {"stop": "END", "max_tokens": 2}, "one EN"),
+    "a false start": (["E", "E", "EN", "END"], {"stop": "END"}, "EEEN"),
+    "made of split characters": (["a", *LLAMA, "b"], {"stop": "🦙"}, "a"),
     "an empty stop string is none": (["a", "b"], {"stop": [""]}, "ab"),
     "line breaks stay inside their event": (["a\n\ndata: x\r\n\u2028"], {}, "a\n\ndata: x\r\n\u2028"),
 }

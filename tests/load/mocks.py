@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 import h11
 import trio
 
-from killcord_server.load.bench.arguments import read_plan
-from killcord_server.load.bench.plan import Pace
-from killcord_server.load.bench.race import Race
+from killcord_load.bench.arguments import read_plan
+from killcord_load.bench.plan import Pace
+from killcord_load.bench.race import Race
 
 BRISK = Pace(
     limit_seconds=60,

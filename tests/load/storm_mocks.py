@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import trio
 
-from killcord_server.load.storm import StormPlan, run_storm
+from killcord_load.storm import StormPlan, run_storm
 from load.mocks import NOT_FOUND, events, listening, response
 
 PATIENT_TOKENS, LEAVER_TOKENS = 4, 5000

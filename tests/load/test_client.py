@@ -11,13 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from killcord.testing import ScriptedBackend
-from killcord_server.load.client import wire
-from killcord_server.load.client.address import Address
-from killcord_server.load.client.client import Client
-from killcord_server.load.client.errors import RequestFailed
-from killcord_server.load.client.sse import EventSplitter
-from killcord_server.load.client.transcript import Transcript
-from killcord_server.load.client.values import Ask, Message, Usage
+from killcord_load.client import wire
+from killcord_load.client.address import Address
+from killcord_load.client.client import Client
+from killcord_load.client.errors import RequestFailed
+from killcord_load.client.sse import EventSplitter
+from killcord_load.client.transcript import Transcript
+from killcord_load.client.values import Ask, Message, Usage
 from load.mocks import Peer, events, listening, response
 from load.storm_mocks import Slotted
 from support.serving import serving

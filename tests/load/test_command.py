@@ -10,9 +10,9 @@ import typer
 from typer.testing import CliRunner
 
 from killcord import KillcordError
-from killcord_server.load.bench.arguments import read_plan
-from killcord_server.load.bench.workloads import WORKLOADS
-from killcord_server.load.bench_command import bench
+from killcord_load.bench.arguments import read_plan
+from killcord_load.bench.workloads import WORKLOADS
+from killcord_server.load.bench import bench
 from load.mocks import Peer
 
 
@@ -73,7 +73,7 @@ def test_all_workloads_are_the_default_and_are_named_in_the_help(closed_url):
 
 
 def test_other_commands_do_not_pay_for_importing_the_benchmark():
-    code = "import sys, killcord_server.load.bench_command; print(*sys.modules)"
+    code = "import sys, killcord_server.load.bench; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    ours = [name for name in modules.split() if name.startswith("killcord_server.load.")]
-    assert ours == ["killcord_server.load.bench_command"]
+    ours = [name for name in modules.split() if name.startswith("killcord_load.")]
+    assert ours == []

@@ -7,8 +7,8 @@ import pytest
 import trio
 
 from killcord import KillcordError
-from killcord_server.load.bench.arguments import read_plan
-from killcord_server.load.bench.race import Race
+from killcord_load.bench.arguments import read_plan
+from killcord_load.bench.race import Race
 from load.mocks import BRISK, Peer, only_cell, race, response
 
 GAUGES = {

@@ -4,11 +4,11 @@ from xml.etree import ElementTree
 
 import pytest
 
-from killcord_server.load.bench.arguments import read_plan
-from killcord_server.load.bench.chart import render_chart
-from killcord_server.load.bench.results import Miss, Trial, summarise
-from killcord_server.load.bench.table import render_table
-from killcord_server.load.bench.workloads.stage import Sample
+from killcord_load.bench.arguments import read_plan
+from killcord_load.bench.chart import render_chart
+from killcord_load.bench.results import Miss, Trial, summarise
+from killcord_load.bench.table import render_table
+from killcord_load.bench.workloads.stage import Sample
 
 OURS = "<ours> & [bold]"
 SVG = "{http://www.w3.org/2000/svg}"

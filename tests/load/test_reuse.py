@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from killcord.testing import ScriptedBackend
-from killcord_server.load.bench.workloads.agent_script import agent_script
-from killcord_server.load.bench.workloads.reuse import fewest_tokens
-from killcord_server.load.text.writer import Ruler, Writer
+from killcord_load.bench.workloads.agent_script import agent_script
+from killcord_load.bench.workloads.reuse import fewest_tokens
+from killcord_load.text.writer import Ruler, Writer
 from load.mocks import Peer, only_cell, race, shared_length
 from support.serving import serving
 

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 
 from killcord import KillcordError
 from killcord.testing import ScriptedBackend
-from killcord_server.load.storm import StormPlan
-from killcord_server.load.storm.histogram import Histogram
-from killcord_server.load.storm.plan import WAYS
-from killcord_server.load.storm.prompts import Prompts
-from killcord_server.load.storm.script import script
-from killcord_server.load.text.writer import Ruler
+from killcord_load.storm import StormPlan
+from killcord_load.storm.histogram import Histogram
+from killcord_load.storm.plan import WAYS
+from killcord_load.storm.prompts import Prompts
+from killcord_load.storm.script import script
+from killcord_load.text.writer import Ruler
 from load.mocks import events, response
 from load.storm_mocks import LEAVER_TOKENS, PATIENT_TOKENS, STREAM_HEAD, Slotted, failed_checks, storm_on
 from support.engines import load, until

@@ -13,11 +13,11 @@ import typer
 from typer.testing import CliRunner
 
 from killcord import KillcordError
-from killcord_server.load import KEY_VARIABLE
-from killcord_server.load.bench.arguments import read_plan
-from killcord_server.load.bench_command import bench
-from killcord_server.load.storm import StormPlan
-from killcord_server.load.storm_command import CHECK_FAILED, storm
+from killcord_load import KEY_VARIABLE
+from killcord_load.bench.arguments import read_plan
+from killcord_load.storm import StormPlan
+from killcord_server.load.bench import bench
+from killcord_server.load.storm import CHECK_FAILED, storm
 from load.mocks import listening, response
 from load.storm_mocks import BRIEF, LEAVER_TOKENS, Slotted
 
@@ -142,7 +142,7 @@ def test_the_command_has_the_librarys_defaults(closed_url):
 
 
 def test_other_commands_do_not_pay_for_importing_the_storm():
-    code = "import sys, killcord_server.load.storm_command; print(*sys.modules)"
+    code = "import sys, killcord_server.load.storm; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    ours = [name for name in modules.split() if name.startswith("killcord_server.load.")]
-    assert ours == ["killcord_server.load.storm_command"]
+    ours = [name for name in modules.split() if name.startswith("killcord_load.")]
+    assert ours == ["killcord_server.load.storm"]

@@ -4,11 +4,11 @@ import re
 
 import pytest
 
-from killcord_server.load.client.address import Address
-from killcord_server.load.client.client import Client
-from killcord_server.load.client.errors import RequestFailed
-from killcord_server.load.text.calibration import calibrate
-from killcord_server.load.text.writer import Ruler, Writer
+from killcord_load.client.address import Address
+from killcord_load.client.client import Client
+from killcord_load.client.errors import RequestFailed
+from killcord_load.text.calibration import calibrate
+from killcord_load.text.writer import Ruler, Writer
 from load.mocks import Peer
 
 RULER = Ruler(characters_per_token=5, template_tokens=0)

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from gguf import GGUFReader
 
-from killcord.errors import ModelError
 from killcord.models import find_model
+from killcord.values.errors import ModelError
 from models.tokenizer_files import STYLES
 
 CONFIG = {

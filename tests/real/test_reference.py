@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 import killcord
 from killcord.backend.llama.loader import LlamaLoader
-from killcord.chat.prompts import Prompter
+from killcord.prompting.prompts import Prompter
 from support.engines import collect, load, until, user
 from support.prompting import prompt_ids
 from support.reference import MODEL, REFERENCE
@@ -43,7 +43,7 @@ def test_token_ids_match(prompter):
     ],
     ids=["near misses", "edges", "long prose", "no spaces", "long Chinese"],
 )
-def test_t4_harmless_text_gives_the_reference_tokenizers_ids(prompter, text):
+def test_harmless_text_gives_the_reference_tokenizers_ids(prompter, text):
     reference = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
     rendered = f"<|im_start|>system\n{text}<|im_end|>\n<|im_start|>assistant\n"
     request = killcord.ChatRequest([{"role": "system", "content": text}])
@@ -51,7 +51,7 @@ def test_t4_harmless_text_gives_the_reference_tokenizers_ids(prompter, text):
 
 
 @pytest.mark.parametrize("role", ["user", "tool"])
-def test_t4_the_real_end_of_turn_marker_stays_text(prompter, role):
+def test_the_real_end_of_turn_marker_stays_text(prompter, role):
     def ends(text):
         return prompt_ids(prompter, killcord.ChatRequest([{"role": role, "content": text}])).count(
             END_OF_TURN

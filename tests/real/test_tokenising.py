@@ -8,8 +8,8 @@ import pytest
 
 import killcord
 from killcord.backend.llama.loader import LlamaLoader
-from killcord.chat.encoding import Encoding
-from killcord.chat.stretches import STRETCH
+from killcord.prompting.encoding import Encoding
+from killcord.prompting.stretches import STRETCH
 from killcord.testing.random_weights import write_random_model
 from real.vocabularies import CHINESE, KINDS, THAI, VISIBLE, write_vocabulary
 

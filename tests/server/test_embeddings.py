@@ -126,7 +126,7 @@ async def test_each_kind_of_model_refuses_the_others_work():
 
 
 @pytest.mark.parametrize("way", WAYS_TO_LEAVE)
-async def test_h1_to_h4_a_hang_up_ends_running_and_queued_inputs(way):
+async def test_a_hang_up_ends_running_and_queued_inputs(way):
     gate = Gate(after=2)
     backend = ScriptedBackend(dimensions=8, before_step=gate)
     async with serving(backend, slots=2) as server:

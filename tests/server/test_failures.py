@@ -1,4 +1,4 @@
-"""True statuses in OpenAI's error shape, and a backend that raises (H9) or hangs (H10)."""
+"""True statuses in OpenAI's error shape, and a backend that raises or hangs."""
 
 import signal
 import subprocess
@@ -25,7 +25,7 @@ def error_of(response, status):
 
 
 @both_ways
-async def test_t5_a_prompt_one_token_too_long_gets_400_with_both_numbers(stream):
+async def test_a_prompt_one_token_too_long_gets_400_with_both_numbers(stream):
     async with serving(ScriptedBackend(), ctx=100) as server:
 
         async def post(length):
@@ -113,13 +113,13 @@ def failing_in_step(number):
 
 
 @both_ways
-async def test_h9_a_failure_before_any_output_is_a_500(stream):
+async def test_a_failure_before_any_output_is_a_500(stream):
     async with serving(backend := failing_in_step(1)) as server:
         assert "kernel fault" in error_of(await server.chat(stream=stream), 500)["message"]
         await assert_free(server.engine, backend)
 
 
-async def test_h9_a_failure_in_mid_stream_is_an_error_event_that_the_sdk_raises():
+async def test_a_failure_in_mid_stream_is_an_error_event_that_the_sdk_raises():
     async with serving(backend := failing_in_step(4)) as server, server.openai() as client:
         text = ""
         with pytest.raises(openai.APIError, match="kernel fault"):
@@ -129,7 +129,7 @@ async def test_h9_a_failure_in_mid_stream_is_an_error_event_that_the_sdk_raises(
         await assert_free(server.engine, backend)
 
 
-async def test_h10_a_hung_backend_turns_health_bad_until_it_returns():
+async def test_a_hung_backend_turns_health_bad_until_it_returns():
     gate = Gate()
     async with serving(ScriptedBackend(before_step=gate), stall_seconds=0.1) as server:
         async with server.engine.chat(HI, max_tokens=3) as reply:
@@ -145,14 +145,14 @@ async def test_h10_a_hung_backend_turns_health_bad_until_it_returns():
         assert (await server.chat(max_tokens=1)).status_code == 200
 
 
-async def test_h10_a_client_is_not_kept_waiting_for_a_hung_backend():
+async def test_a_client_is_not_kept_waiting_for_a_hung_backend():
     gate = Gate()
     async with serving(ScriptedBackend(before_step=gate), stall_seconds=0.1) as server:
         assert "stuck" in error_of(await server.chat(), 503)["message"]
         gate.open()
 
 
-async def test_h10_a_slow_prefill_leaves_health_good():
+async def test_a_slow_prefill_leaves_health_good():
     # Each step takes three times the stall limit, and the whole prompt fifteen times.
     backend = ScriptedBackend(token_seconds=0.005)
     async with serving(backend, stall_seconds=0.1) as server, server.engine.complete("x" * 320, max_tokens=1):
@@ -174,7 +174,7 @@ cli.main()
 """
 
 
-def test_h10_sigterm_ends_a_process_whose_backend_hangs():
+def test_sigterm_ends_a_process_whose_backend_hangs():
     with subprocess.Popen([sys.executable, "-c", HUNG_SERVER], stdout=subprocess.PIPE, text=True) as process:
         try:
             url = next(line for line in process.stdout if line.startswith("Serving on")).split()[2]

@@ -1,4 +1,4 @@
-"""Clients that leave (H1-H6, H11), over real sockets."""
+"""Clients that leave, over real sockets."""
 
 import itertools
 import logging
@@ -28,7 +28,7 @@ def totals(server):
     return server.engine.status().totals
 
 
-async def test_h1_two_hundred_hang_ups_leave_a_neighbour_unharmed():
+async def test_two_hundred_hang_ups_leave_a_neighbour_unharmed():
     chance = random.Random(1)
     backend = ScriptedBackend(step_seconds=0.001)
     async with serving(backend) as server, server.http.stream("POST", CHAT, json=LONG_STREAM) as neighbour:
@@ -73,7 +73,7 @@ async def test_no_step_follows_the_one_that_was_running(way, path, stream, promp
 
 @pytest.mark.parametrize("way", WAYS_TO_LEAVE)
 @pytest.mark.parametrize("path", ENDPOINTS)
-async def test_h4_queued_requests_leave_at_once_with_nothing_computed(way, path):
+async def test_queued_requests_leave_at_once_with_nothing_computed(way, path):
     gate = Gate(after=1)
     backend = ScriptedBackend(before_step=gate)
     async with serving(backend, slots=1) as server:
@@ -100,7 +100,7 @@ async def test_h4_queued_requests_leave_at_once_with_nothing_computed(way, path)
     [b"\r\n", http1_request(CHAT, LONG_STREAM), b"\0junk", b"x" * 3_000_000],
     ids=["crlf", "second request", "junk", "megabytes"],
 )
-async def test_h5_bytes_after_the_request_do_not_hide_a_hang_up(extra, together, stream):
+async def test_bytes_after_the_request_do_not_hide_a_hang_up(extra, together, stream):
     backend = ScriptedBackend(step_seconds=0.005)
     async with serving(backend) as server:
         await trio.testing.wait_all_tasks_blocked()
@@ -126,7 +126,7 @@ async def test_a_client_that_leaves_in_mid_upload_costs_nothing(caplog):
     assert not backend.steps
 
 
-async def test_h6_a_client_that_never_reads_is_dropped_at_the_deadline():
+async def test_a_client_that_never_reads_is_dropped_at_the_deadline():
     backend = ScriptedBackend(["x" * 200] * 30_000, step_seconds=0.002)
     async with serving(backend, Limits(send_seconds=1)) as server, await connect(server.port, 4096) as client:
         await client.send_all(http1_request(CHAT, LONG_STREAM))
@@ -136,7 +136,7 @@ async def test_h6_a_client_that_never_reads_is_dropped_at_the_deadline():
         await assert_free(server.engine, backend)
 
 
-async def test_h6_an_http2_stream_that_gets_no_window_is_reset_and_its_sibling_lives():
+async def test_an_http2_stream_that_gets_no_window_is_reset_and_its_sibling_lives():
     backend = ScriptedBackend(["x" * 200] * 30_000, step_seconds=0.002)
     async with serving(backend, Limits(send_seconds=0.5)) as server, await connect(server.port) as stream:
         client = Http2(stream)
@@ -150,7 +150,7 @@ async def test_h6_an_http2_stream_that_gets_no_window_is_reset_and_its_sibling_l
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's socket filters")
 @pytest.mark.parametrize("stream", [True, False])
-async def test_h6_a_client_that_vanishes_is_dropped_at_the_deadline(stream):
+async def test_a_client_that_vanishes_is_dropped_at_the_deadline(stream):
     backend = ScriptedBackend(step_seconds=0.01)
     async with serving(backend, Limits(send_seconds=1)) as server, await connect(server.port) as client:
         await client.send_all(http1_request(CHAT, LONG_STREAM | {"stream": stream}))
@@ -174,7 +174,7 @@ async def test_a_slow_but_steady_reader_is_not_dropped():
         assert received.count(b"x" * 4000) == 500
 
 
-async def test_h11_the_books_balance_after_a_thousand_mixed_requests(caplog):
+async def test_the_books_balance_after_a_thousand_mixed_requests(caplog):
     caplog.set_level(logging.INFO, "killcord.request")
     chance = random.Random(11)
     statuses, steps = [], itertools.count(1)

@@ -1,4 +1,4 @@
-"""H1-H4 and affinity through the HAProxy configuration that we ship, with two replicas."""
+"""Hang-ups and affinity through the HAProxy configuration that we ship, with two replicas."""
 
 import random
 from contextlib import asynccontextmanager
@@ -39,7 +39,7 @@ async def replicas(slots=16, **script):
                 yield Pair([one, two], backends, port, http)
 
 
-async def test_h1_hang_ups_at_random_moments_leave_a_neighbour_unharmed():
+async def test_hang_ups_at_random_moments_leave_a_neighbour_unharmed():
     chance = random.Random(1)
     long_stream = {"stream": True, "max_tokens": 30_000}
     async with replicas(step_seconds=0.001) as pair:
@@ -68,7 +68,7 @@ async def test_h1_hang_ups_at_random_moments_leave_a_neighbour_unharmed():
     [*((path, "Hi", False) for path in ENDPOINTS), (CHAT, "word " * 4000, True)],
     ids=[*ENDPOINTS, "h3"],
 )
-async def test_h2_h3_no_step_follows_the_one_that_was_running(way, path, prompt, stream):
+async def test_no_step_follows_the_one_that_was_running(way, path, prompt, stream):
     gate = Gate(after=3)
     async with replicas(before_step=gate) as pair:
         client = await Leaver.send(pair.port, way, path, ENDPOINTS[path](prompt) | {"stream": stream})
@@ -82,7 +82,7 @@ async def test_h2_h3_no_step_follows_the_one_that_was_running(way, path, prompt,
 
 
 @pytest.mark.parametrize("way", WAYS_TO_LEAVE)
-async def test_h4_queued_requests_leave_with_nothing_computed(way):
+async def test_queued_requests_leave_with_nothing_computed(way):
     async with replicas(slots=1, step_seconds=0.005) as pair:
         async with pair.servers[0].engine.complete("busy"), pair.servers[1].engine.complete("busy"):
             await until(lambda: pair.total("generated_tokens") and pair.load() == (2, 0))

@@ -1,4 +1,4 @@
-"""Ids, deadlines, metrics, several models, unloading (H12) and draining."""
+"""Ids, deadlines, metrics, several models, unloading and draining."""
 
 import signal
 import threading
@@ -159,7 +159,7 @@ async def test_unload_says_what_remains_for_as_long_as_it_does():
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="reads the process's memory maps")
-def test_h12_unload_ends_requests_unmaps_the_file_and_leaves_memory_level(smollm):
+def test_unload_ends_requests_unmaps_the_file_and_leaves_memory_level(smollm):
     with (
         server_process(*REAL, smollm, "--kv-tokens", 4096) as (process, url),
         httpx.Client(base_url=url, timeout=60) as http,

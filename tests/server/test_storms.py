@@ -2,7 +2,7 @@
 
 import trio
 
-from killcord_server.load.storm import StormPlan, run_storm
+from killcord_load.storm import StormPlan, run_storm
 from support.processes import SCRIPTED, haproxy, needs_haproxy, server_process
 from support.soak import QUICK, soak
 

@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from killcord.chat.grammars import write_grammar
+from killcord.grammar.constraints import write_grammar
 
 NOW = datetime(2027, 1, 1)
 

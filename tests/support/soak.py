@@ -5,7 +5,7 @@ import time
 import httpx
 import trio
 
-from killcord_server.load.storm import StormPlan, run_storm
+from killcord_load.storm import StormPlan, run_storm
 from killcord_server.process import QUIET_SECONDS
 
 # Small prompts and little patience, so that hundreds of clients a second can come and go.

@@ -7,10 +7,10 @@ from typing import Literal, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from killcord.progress import Report
-from killcord.settings import Settings
+from killcord.values.observer import Report
+from killcord.values.sequence import Tokens
+from killcord.values.settings import Settings
 
-Tokens = NDArray[np.int32]
 Logits = NDArray[np.float32]
 After = Literal["nothing", "marker", "text"]
 

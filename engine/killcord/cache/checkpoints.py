@@ -12,7 +12,7 @@ from operator import attrgetter
 from killcord.cache.entry import Entry
 from killcord.cache.operations import Checkpoint
 from killcord.cache.tree import Node, Tree
-from killcord.chat.layout import Prompt
+from killcord.values.sequence import Prompt
 
 NEAR = 16  # tokens that are cheaper to compute again than to stop for
 KEPT_LANDMARKS = (

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from killcord.cache.checkpoints import NEAR, Checkpoints
 from killcord.cache.entry import Entry
 from killcord.cache.operations import Checkpoint
-from killcord.chat.layout import Prompt
-from killcord.events import CacheMatch, CacheReport
+from killcord.values.events import CacheMatch, CacheReport
+from killcord.values.sequence import Prompt
 
 
 @dataclass(frozen=True, slots=True)

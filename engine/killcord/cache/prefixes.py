@@ -18,8 +18,8 @@ from killcord.cache.matching import Offer, explain, known_length, make_offer
 from killcord.cache.operations import Checkpoint, Clear, Cut, Forget, Operation, Save
 from killcord.cache.shelf import Shelf
 from killcord.cache.tree import Tree
-from killcord.scheduling.sequence import Sequence
-from killcord.status import CacheStatus
+from killcord.values.sequence import Sequence
+from killcord.values.status import CacheStatus
 
 _WORTH_REUSING = 64  # a known prefix this long that is computed from its start is a full recomputation
 

@@ -10,8 +10,8 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from killcord.backend.protocol import Tokens
 from killcord.cache.operations import Checkpoint
+from killcord.values.sequence import Tokens
 
 Entry = TypeVar("Entry")
 

@@ -17,10 +17,10 @@ from typing import NoReturn
 
 import psutil
 
-from killcord.chat.lark import Unenforceable
-from killcord.errors import InvalidRequest
+from killcord.grammar.lark import Unenforceable
 from killcord.grammar.matchers import Alphabet, Matchers
 from killcord.grammar.protocol import HEADER, Allowance, OverAllowance, framed
+from killcord.values.errors import InvalidRequest
 
 _NICENESS = 10  # so that a costly grammar takes little from the streams
 

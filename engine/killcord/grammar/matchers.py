@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from killcord.chat.grammars import write_grammar
-from killcord.chat.lark import LIMITS, Unenforceable, complaint
+from killcord.grammar.constraints import write_grammar
+from killcord.grammar.lark import LIMITS, Unenforceable, complaint
 from killcord.grammar.protocol import Compile, Force, Pieces, Question, Refused, Take, Taken
 
 # llguidance would spell out all the text that a grammar forces, however long, before it gives any of it.

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import trio
 
-from killcord.chat.grammars import Constraint
-from killcord.chat.lark import Unenforceable
-from killcord.errors import EngineUnavailable, InvalidRequest
+from killcord.grammar.constraints import Constraint
+from killcord.grammar.lark import Unenforceable
 from killcord.grammar.processes import Answer, ForkServer, GrammarProcess, ThreadServer, arrival
 from killcord.grammar.protocol import Allowance, Compile, OverAllowance, Question
 from killcord.grammar.vocabulary import Vocabulary
 from killcord.offloading import Offloader
+from killcord.values.errors import EngineUnavailable, InvalidRequest
 
 # A grammar is tried on the small allowance first, so that ordinary ones never wait behind costly ones.
 _SMALL, _SMALL_AT_ONCE = Allowance(0.1, 2**24), 4

@@ -17,10 +17,10 @@ from pathlib import Path
 
 import trio
 
-from killcord.errors import EngineUnavailable
 from killcord.grammar.forkserver import answer_questions
 from killcord.grammar.matchers import Alphabet
 from killcord.grammar.protocol import HEADER, Allowance, OverAllowance, Pieces, Question, framed
+from killcord.values.errors import EngineUnavailable
 
 # Stands in for the package's `__init__`, whose imports take ten times as long as all that is needed.
 _BOOTSTRAP = """import sys, types

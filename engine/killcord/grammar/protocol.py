@@ -5,7 +5,7 @@ import struct
 from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from killcord.chat.lark import Unenforceable
+from killcord.grammar.lark import Unenforceable
 
 HEADER = struct.Struct("I")  # the length of the pickle that follows
 

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from killcord.backend.protocol import Tokenizer
-from killcord.errors import InvalidRequest
 from killcord.grammar.protocol import Pieces
+from killcord.values.errors import InvalidRequest
 
 
 class Vocabulary:

@@ -5,11 +5,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from killcord.errors import ModelError
 from killcord.models import gguf_files, importer, quants
 from killcord.models.reference import PathReference, RepoReference, parse_reference
 from killcord.models.source import MissingFiles, Source
-from killcord.progress import Report
+from killcord.values.errors import ModelError
+from killcord.values.observer import Report
 
 __all__ = ["LocalModel", "find_model"]
 

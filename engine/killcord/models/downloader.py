@@ -14,8 +14,8 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import IO, Any
 
-from killcord.errors import ModelError
-from killcord.progress import Progress, Report
+from killcord.values.errors import ModelError
+from killcord.values.observer import Progress, Report
 
 _REPORT_INTERVAL = 0.05
 _EXIT_LIMIT = 3.0

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from killcord.errors import ModelError
 from killcord.models.wrong_files import read_head, wrong_file
+from killcord.values.errors import ModelError
 
 _SPLIT_SUFFIX = re.compile(r"-\d{5}-of-(?!0{5})(\d{5})\.gguf$")
 

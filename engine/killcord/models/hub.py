@@ -11,7 +11,7 @@ from huggingface_hub.file_download import repo_folder_name
 
 from killcord.models.downloader import open_downloader
 from killcord.models.source import Source, visible_files
-from killcord.progress import Report
+from killcord.values.observer import Report
 
 
 def cached_snapshots(repo: str) -> Iterator[Source]:

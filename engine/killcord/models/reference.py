@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from killcord.errors import ModelError
+from killcord.values.errors import ModelError
 
 _REPO_ID = re.compile(r"(?!.*(--|\.\.|\.git$))\b[\w.-]+\b/\b[\w.-]{1,96}\b", re.ASCII)
 _MODEL_FILE_SUFFIXES = (".gguf", ".safetensors", ".bin")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Self
 
-from killcord.errors import ModelError
+from killcord.values.errors import ModelError
 
 
 class MissingFiles(ModelError):

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from killcord.errors import ModelError
+from killcord.values.errors import ModelError
 
 
 def read_head(path: Path) -> bytes:

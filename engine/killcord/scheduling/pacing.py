@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from killcord.scheduling.cost import TILE, Load, StepCost
 from killcord.scheduling.plan import Plan
-from killcord.scheduling.sequence import Sequence
+from killcord.values.sequence import Sequence
 
 SHORT_PROMPT = 128
 # Beside streams, where no batch fits the time: a slow model is to keep some of its prefill speed.

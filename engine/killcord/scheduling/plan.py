@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from killcord.backend.protocol import Chunk
 from killcord.cache.operations import Operation
+from killcord.drafting.lookup import Guess
 from killcord.scheduling.cost import Load
-from killcord.scheduling.lookup import Guess
-from killcord.scheduling.sequence import Sequence
+from killcord.values.sequence import Sequence
 
 
 class Work(NamedTuple):

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Callable
 
 from killcord.backend.protocol import Chunk
-from killcord.scheduling.drafts import MOST_DRAFTING, Drafter
-from killcord.scheduling.lookup import Guess
+from killcord.drafting.drafts import MOST_DRAFTING, Drafter
+from killcord.drafting.lookup import Guess
 from killcord.scheduling.pacing import Limits
 from killcord.scheduling.padding import Padder
 from killcord.scheduling.plan import Plan
-from killcord.scheduling.sequence import Sequence
+from killcord.values.sequence import Sequence
 
 _DRAFT_SLOWDOWN = 4  # what drafts may always do to a step's time, since a slow model gains the most by them
 

@@ -20,8 +20,8 @@ from killcord.scheduling.cost import Load, StepCost
 from killcord.scheduling.pacing import SHORT_PROMPT, Limits, Pacer
 from killcord.scheduling.plan import Plan, Work
 from killcord.scheduling.riders import Riders
-from killcord.scheduling.sequence import Sequence
 from killcord.scheduling.shortlisting import Shortlisting
+from killcord.values.sequence import Sequence
 
 MOST_PASSES = 3
 _HEADROOM = 32  # cells for each running sequence, so that admitting one does not at once pause another

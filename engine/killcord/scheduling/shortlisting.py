@@ -7,7 +7,7 @@ has held.
 from collections.abc import Collection
 
 from killcord.backend.protocol import SMALLEST_CROWD
-from killcord.scheduling.sequence import Sequence
+from killcord.values.sequence import Sequence
 
 PATIENCE = 16  # steps
 

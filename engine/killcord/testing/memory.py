@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from killcord.backend.protocol import Tokens
+from killcord.values.sequence import Tokens
 
 MemoryKind = Literal["attention", "window", "recurrent"]
 

@@ -9,10 +9,10 @@ from typing import Self
 import numpy as np
 
 from killcord.backend.protocol import SHORTLIST, BackendInfo, Chunk, Embedding, Logits, Rows, StepInterrupted
-from killcord.progress import Report
-from killcord.settings import DEFAULT_TOKENS, MAX_SEQUENCES, Settings
 from killcord.testing.memory import WINDOW, MemoryKind, ScriptedMemory
 from killcord.testing.vocabulary import CHATML, ScriptedTokenizer
+from killcord.values.observer import Report
+from killcord.values.settings import DEFAULT_TOKENS, MAX_SEQUENCES, Settings
 
 Script = str | Sequence[str | bytes]
 

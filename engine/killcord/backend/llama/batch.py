@@ -1,10 +1,12 @@
-"""A `llama_batch` over numpy arrays, so that filling it costs a few slices for each chunk."""
+"""llama.cpp's input and output buffers as numpy arrays, so that a chunk costs a few slices."""
 
 import ctypes
 from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import llama_cpp
 import numpy as np
+from numpy.typing import NDArray
 
 from killcord.backend.protocol import Chunk
 
@@ -42,3 +44,12 @@ class Batch:
             self._outputs[end - chunk.outputs : end] = 1
         self._batch.n_tokens = end
         return self._batch
+
+
+_Value = TypeVar("_Value", np.float32, np.int32)
+
+
+def view_rows(pointer: Any, shape: tuple[int, int], kind: type[_Value]) -> NDArray[_Value]:
+    """Several times quicker than `np.ctypeslib.as_array`, which shows in a small model's step."""
+    values = (ctypes.c_int32 * (shape[0] * shape[1])).from_address(ctypes.addressof(pointer.contents))
+    return np.ndarray(shape, kind, memoryview(values))

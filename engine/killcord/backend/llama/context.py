@@ -9,9 +9,8 @@ from contextlib import ExitStack
 import llama_cpp
 import numpy as np
 
-from killcord.backend.llama.batch import Batch
+from killcord.backend.llama.batch import Batch, view_rows
 from killcord.backend.llama.files import ModelFiles
-from killcord.backend.llama.outputs import view_rows
 from killcord.backend.llama.shortlists import DeviceTopK, read_shortlists
 from killcord.backend.llama.threads import ThreadGovernor
 from killcord.backend.llama.tokenizer import LlamaTokenizer
@@ -145,3 +144,13 @@ class LlamaBackend:
         self._decode([Chunk(0, 0, np.zeros(1, np.int32), 0, 1)])
         self._least_state = self.save(0)
         self.forget(0)
+
+
+class LlamaEmbedder(LlamaBackend):
+    def step(self, chunks: Sequence[Chunk]) -> Logits:
+        """Each chunk is a whole input. Returns the pooled vector of each."""
+        assert self.info.embedding
+        self._decode(chunks, all_outputs=True)
+        shape = (self.info.embedding.dimensions,)
+        pooled = (llama_cpp.llama_get_embeddings_seq(self._context, chunk.sequence_id) for chunk in chunks)
+        return np.stack([np.ctypeslib.as_array(vector, shape) for vector in pooled])

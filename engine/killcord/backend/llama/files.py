@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from killcord.backend.llama import machine
-from killcord.errors import EngineUnavailable, ModelError
+from killcord.values.errors import EngineUnavailable, ModelError
 
 logger = logging.getLogger("killcord.models")
 

@@ -8,8 +8,7 @@ from pathlib import Path
 import llama_cpp
 
 from killcord.backend.llama import machine
-from killcord.backend.llama.context import LlamaBackend
-from killcord.backend.llama.embedding import LlamaEmbedder
+from killcord.backend.llama.context import LlamaBackend, LlamaEmbedder
 from killcord.backend.llama.files import ModelFiles
 from killcord.backend.llama.logs import captured_errors
 from killcord.backend.llama.model import LlamaModel, first_cause
@@ -17,11 +16,11 @@ from killcord.backend.llama.recommendations import recommended_sampling
 from killcord.backend.llama.shortlists import DeviceTopK
 from killcord.backend.llama.threads import ThreadGovernor
 from killcord.backend.protocol import MOST_FILLERS, SHORTLIST, SMALLEST_CROWD, BackendInfo, Embedding
-from killcord.errors import EngineUnavailable, ModelError
 from killcord.models import LocalModel, find_model
 from killcord.models.gguf_files import part_names
-from killcord.progress import Report
-from killcord.settings import DEFAULT_TOKENS, MAX_SEQUENCES, KVType, Settings
+from killcord.values.errors import EngineUnavailable, ModelError
+from killcord.values.observer import Report
+from killcord.values.settings import DEFAULT_TOKENS, MAX_SEQUENCES, KVType, Settings
 
 _MAX_BATCH = 512
 _SMALLEST_POOL = 2048

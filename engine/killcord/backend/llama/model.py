@@ -9,8 +9,8 @@ from killcord.backend.llama.files import ModelFiles
 from killcord.backend.llama.logs import captured_errors
 from killcord.backend.llama.tokenizer import LlamaTokenizer
 from killcord.backend.llama.wordpiece import STRIP_ACCENTS_KEY, WordPieceTokenizer
-from killcord.errors import ModelError
-from killcord.progress import Progress, Report
+from killcord.values.errors import ModelError
+from killcord.values.observer import Progress, Report
 
 # Their memory is indexed or compressed, and llama.cpp does not copy a part of it.
 _UNFORKABLE = ("glm5-next", "qwen4exp", "kimi-k31", "deepseek4", "deepseek41")

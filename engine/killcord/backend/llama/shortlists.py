@@ -10,7 +10,7 @@ from typing import Any
 import llama_cpp
 import numpy as np
 
-from killcord.backend.llama.outputs import view_rows
+from killcord.backend.llama.batch import view_rows
 from killcord.backend.protocol import SHORTLIST, Rows
 
 _Chain = Any  # the binding names this pointer type only for type checkers

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from killcord.errors import ModelError
 from killcord.models.importer import cache
 from killcord.models.importer.checkpoint import Checkpoint, holds_checkpoint
 from killcord.models.quants import canonical
 from killcord.models.source import Source
-from killcord.progress import Report
+from killcord.values.errors import ModelError
+from killcord.values.observer import Report
 
 # Raise it with every change to what an import writes: cached imports are then rebuilt.
 VERSION = 2

@@ -10,7 +10,7 @@ from killcord.models.importer.layout import Count, Dimensions, Epsilon, Expected
 from killcord.models.importer.sentence_modules import longest_input, read_input_settings, read_pooling
 from killcord.models.importer.tensors import StoredTensor, Tensor
 from killcord.models.importer.wordpiece import WordPiece
-from killcord.progress import Report
+from killcord.values.observer import Report
 
 _PREFIX = "bert."
 _POSITIONS = "position_embd.weight"

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from killcord.errors import ModelError
 from killcord.models.importer.checkpoint import Checkpoint
-from killcord.progress import Progress, Report
+from killcord.values.errors import ModelError
+from killcord.values.observer import Progress, Report
 
 _LOCK_POLL_INTERVAL = 0.05
 

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from killcord.errors import ModelError
 from killcord.models.source import MissingFiles, Source
 from killcord.models.wrong_files import wrong_file
+from killcord.values.errors import ModelError
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ from killcord.models.importer.checkpoint import Checkpoint
 from killcord.models.importer.llama import Llama
 from killcord.models.importer.tensor_writer import write_file
 from killcord.models.importer.tensors import StoredTensor, Tensor, read_headers
-from killcord.progress import Report
+from killcord.values.observer import Report
 
 
 class Architecture(Protocol):

@@ -11,7 +11,7 @@ from killcord.models.importer.layout import Count, Dimensions, Epsilon, Expected
 from killcord.models.importer.rope import Rope
 from killcord.models.importer.tensors import StoredTensor, Tensor
 from killcord.models.importer.vocabulary import Vocabulary
-from killcord.progress import Progress, Report
+from killcord.values.observer import Progress, Report
 
 _EMBEDDING = "model.embed_tokens.weight"
 _OUTPUT = "lm_head.weight"

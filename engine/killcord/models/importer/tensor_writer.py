@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from killcord.models.importer.checkpoint import Checkpoint
 from killcord.models.importer.gguf_stream import StreamedTensor, stream_file
 from killcord.models.importer.tensors import Rows, Tensor, byte_size
-from killcord.progress import Progress, Report
+from killcord.values.observer import Progress, Report
 
 _LARGEST_F16 = float(np.finfo(np.float16).max)
 # Small tables whose rows llama.cpp adds to the activations, as it does biases.

@@ -11,9 +11,9 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from killcord.errors import ModelError
 from killcord.models.importer.checkpoint import Checkpoint
 from killcord.models.wrong_files import wrong_file
+from killcord.values.errors import ModelError
 
 # numpy has no BF16, so rows travel as bytes.
 Rows = NDArray[np.uint8]

@@ -1,0 +1,85 @@
+"""Workloads whose replies can be foreseen, from the prompt or from a schema."""
+
+import statistics
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from killcord_load.bench.subject import CheckFailed
+from killcord_load.bench.workloads.stage import Sample, Stage
+from killcord_load.client.values import Ask
+from killcord_load.text import grammar
+
+_COPY_TOKENS = 220
+_PASSAGE_TOKENS = 270
+_CUE_WORDS = 16
+_LEAST_COPIED = 0.85
+_COPY_ATTEMPTS = 5  # a small model loses its place in some passages
+
+_SCHEMA_KEYS = 12
+_SCHEMA_REPLIES = 3
+_SCHEMA_MAX_TOKENS = 1500  # room for a tokenizer with a token for each byte
+_KEY = "<judgment>_<idea>_of_the_<trait>_<person>_<near>_the_<adjective>_<place>"
+_CHOICES = 4
+
+
+async def copy(stage: Stage) -> Sample:
+    for attempt in range(1, _COPY_ATTEMPTS + 1):
+        words = stage.writer.prose(_PASSAGE_TOKENS).split()
+        # Having seen a passage twice, a model goes on with its third telling far more surely than after once.
+        prompt = "\n\n".join(map(" ".join, (words, words, words[:_CUE_WORDS])))
+        ask = Ask(prompt, _COPY_TOKENS, temperature=0)
+        # The prompt is longer than the reply. Sent once before, it stays out of the time for copying.
+        await stage.subject.reply(replace(ask, max_tokens=1))
+        reply = await stage.subject.reply(ask)
+        if (copied := _share_copied(reply.text, prompt)) >= _LEAST_COPIED:
+            details = {"share_copied": copied, "passages_tried": attempt}
+            return Sample(reply.usage.completion_tokens / reply.seconds, details)
+    raise CheckFailed(f"the model copied none of {_COPY_ATTEMPTS} passages, and {copied:.0%} of the last")
+
+
+async def schema(stage: Stage) -> Sample:
+    allowed = _draw_fields(stage)
+    record = {
+        "type": "object",
+        "properties": {key: {"type": "string", "enum": values} for key, values in allowed.items()},
+        "required": list(allowed),
+        "additionalProperties": False,
+    }
+    asks = [stage.writer.short_ask(_SCHEMA_MAX_TOKENS) for _ in range(_SCHEMA_REPLIES)]
+    replies = [await stage.subject.reply(replace(ask, schema=record)) for ask in asks]
+    for reply in replies:
+        _check_record(reply.text, allowed)
+    tokens = statistics.fmean(reply.usage.completion_tokens for reply in replies)
+    return Sample(statistics.fmean(reply.seconds for reply in replies), {"tokens_per_reply": tokens})
+
+
+def _share_copied(text: str, source: str) -> float:
+    said = _word_triples(text)
+    return len(said & _word_triples(source)) / max(1, len(said))
+
+
+def _word_triples(text: str) -> set[tuple[str, str, str]]:
+    words = text.split()
+    return set(zip(words, words[1:], words[2:], strict=False))
+
+
+def _draw_fields(stage: Stage) -> dict[str, list[str]]:
+    """Values come from short lists, so that a reply's length does not depend on the model's mood."""
+    chance = stage.writer.chance
+    fields: dict[str, list[str]] = {}
+    while len(fields) < _SCHEMA_KEYS:
+        values = {grammar.phrase("<thing>", chance) for _ in range(_CHOICES)}
+        fields[grammar.phrase(_KEY, chance)] = sorted(values)
+    return fields
+
+
+def _check_record(text: str, allowed: Mapping[str, list[str]]) -> None:
+    try:
+        record = msgspec.json.decode(text, type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError):
+        raise CheckFailed("the reply is not a JSON object") from None
+    if record.keys() != allowed.keys() or any(value not in allowed[key] for key, value in record.items()):
+        raise CheckFailed("the reply does not match the schema")

@@ -1,7 +1,0 @@
-"""`killcord storm`: patient clients beside others that hang up. docs/storm.md is its manual."""
-
-from killcord_server.load.storm.plan import StormPlan
-from killcord_server.load.storm.report import Failure, Progress, StormReport
-from killcord_server.load.storm.run import run_storm
-
-__all__ = ["Failure", "Progress", "StormPlan", "StormReport", "run_storm"]

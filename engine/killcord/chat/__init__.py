@@ -1,1 +1,0 @@
-"""Between people's text and the model's tokens. Synchronous: no trio, threads or clock."""

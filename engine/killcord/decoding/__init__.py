@@ -1,0 +1,1 @@
+"""Logits -> tokens -> events, and the decision that a reply has ended."""

@@ -1,1 +1,0 @@
-"""The trio side of requests in flight."""

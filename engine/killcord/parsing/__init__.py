@@ -1,0 +1,1 @@
+"""A reply's text -> reasoning, answer and tool calls, in each model family's format."""

@@ -1,0 +1,1 @@
+"""A request -> the tokens of its prompt."""

@@ -1,0 +1,121 @@
+"""A request -> its prompt."""
+
+from collections.abc import Collection, Sequence
+from datetime import datetime
+
+import numpy as np
+
+from killcord.backend.protocol import Tokenizer
+from killcord.grammar.constraints import Constraint
+from killcord.parsing.formats import format_of
+from killcord.parsing.parser import Expected
+from killcord.prompting.budget import ReasoningLimit
+from killcord.prompting.chats import Chats
+from killcord.prompting.encoding import Encoding
+from killcord.prompting.prepared import Prepared
+from killcord.prompting.stretches import STRETCH
+from killcord.values.chat_template import ChatTemplate
+from killcord.values.errors import InvalidRequest, PromptTooLong
+from killcord.values.requests import ChatRequest, CompletionRequest, Request
+from killcord.values.sequence import Prompt, Tokens
+
+_CHARACTERS_PER_TOKEN = 64  # more than any real text has, so a longer one is refused unread
+
+
+class Prompter:
+    def __init__(self, tokenizer: Tokenizer, template: str | None) -> None:
+        format_ = format_of(template or "")
+        spelling = format_.spelling
+        self.encoding = Encoding(tokenizer, (template or "") + spelling)
+        self._spellings = {
+            marker.token: marker.text.encode()
+            for marker in tokenizer.markers
+            if not marker.visible
+            and marker.token not in tokenizer.end_tokens
+            and len(marker.text.strip()) > 2
+            and marker.text in spelling
+        }
+        self.reply_markers: Collection[int] = (
+            self._spellings.keys()
+        )  # invisible tokens that a reply spells out
+        self._tokenizer = tokenizer
+        self._chats: Chats | None = None
+        if template:
+            compiled = ChatTemplate(template, tokenizer.bos_text, tokenizer.eos_text)
+            self._chats = Chats(compiled, template, format_, self.encoding.markers)
+
+    def prepare(self, request: Request, ctx: int, now: datetime) -> Prepared:
+        prompt, expected = self._prompt(request, ctx, now)
+        limit = None
+        if expected and isinstance(request, ChatRequest):
+            constraint = Constraint.of_chat(expected, request.output, request.tool_choice)
+            limit = self._limit(request, expected)
+            expected = None if expected.is_plain else expected
+        else:
+            constraint = Constraint(request.output) if request.output else None
+        return Prepared(
+            prompt, constraint, limit, expected, self._spellings if constraint or expected else {}
+        )
+
+    def _limit(self, request: ChatRequest, expected: Expected) -> ReasoningLimit | None:
+        thinking = expected.syntax.format.thinking
+        # A model that opens its reasoning although it was told not to has it closed at once.
+        budget = 0 if request.wants_reasoning is False else request.reasoning_budget
+        if budget is None or not thinking or not expected.may_reason:
+            return None
+        closing = self.encoding.encode(thinking.close, lambda _: None, add_bos=False, after="text").ids
+        return ReasoningLimit(budget, tuple(closing), expected, self._piece)
+
+    def _piece(self, token: int) -> bytes:
+        return self._spellings.get(token) or self._tokenizer.piece(token)
+
+    def _prompt(self, request: Request, ctx: int, now: datetime) -> tuple[Prompt, Expected | None]:
+        field = "messages" if isinstance(request, ChatRequest) else "prompt"
+
+        def too_long(count: str) -> PromptTooLong:
+            return PromptTooLong(
+                f"the prompt has {count} tokens, but the maximum context length is {ctx} tokens, "
+                "of which the reply needs at least one",
+                field,
+            )
+
+        def check(count: int) -> None:
+            # Counting goes on well past the limit, so that the error usually has the exact size.
+            if count > 4 * ctx + STRETCH:
+                raise too_long(f"more than {count}")
+
+        def tokens(ids: Sequence[int]) -> Tokens:
+            if not ids:
+                raise InvalidRequest("the prompt is empty, and the model has no start token", field)
+            if len(ids) >= ctx:
+                raise too_long(str(len(ids)))
+            return np.asarray(ids, np.int32)
+
+        self.encoding.checked([max(request.logit_bias, default=0)], "logit_bias")
+        if request.size > _CHARACTERS_PER_TOKEN * (ctx + STRETCH):
+            raise too_long(f"more than {request.size // _CHARACTERS_PER_TOKEN}")
+        if isinstance(request, ChatRequest):
+            chats = self._require_chats()
+            chat = chats.write(request, now)
+            layout = self.encoding.encode(chat.text, check)
+            prompt = layout.conversation(
+                tokens(layout.ids), chat.history, chats.turns.landmarks, chat.reply_length
+            )
+            return prompt, chat.expected
+        assert isinstance(request, CompletionRequest)
+        if isinstance(request.prompt, str):
+            layout = self.encoding.encode(request.prompt, check)
+            return Prompt.raw(tokens(layout.ids), [layout.token_at(at) for at in request.checkpoints]), None
+        return Prompt.raw(tokens(self.encoding.checked(request.prompt, field)), request.checkpoints), None
+
+    def render(self, request: ChatRequest, now: datetime) -> str:
+        """The template's output, in which what the messages say is escaped."""
+        return self._require_chats().write(request, now).text
+
+    def _require_chats(self) -> Chats:
+        if self._chats is None:
+            raise InvalidRequest(
+                "this model has no chat template: ask for a completion, or give one with --chat-template",
+                "messages",
+            )
+        return self._chats

@@ -1,0 +1,1 @@
+"""The engine: where trio meets the worker thread."""

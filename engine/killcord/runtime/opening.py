@@ -1,0 +1,147 @@
+"""Puts an engine together."""
+
+import logging
+import os
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from functools import partial
+from typing import Any, Concatenate, ParamSpec
+
+import trio
+
+from killcord.backend.protocol import Backend, Loader
+from killcord.cache.prefixes import Memory, PrefixCache
+from killcord.grammar.vocabulary import Vocabulary
+from killcord.models import LocalModel, find_model
+from killcord.prompting.prompts import Prompter
+from killcord.runtime.engine import Engine
+from killcord.runtime.loading import run_slow
+from killcord.runtime.records import Records
+from killcord.runtime.runtime import Runtime
+from killcord.runtime.texts import Texts
+from killcord.runtime.worker import Worker
+from killcord.scheduling.cost import StepCost
+from killcord.scheduling.pacing import Limits
+from killcord.scheduling.scheduler import Scheduler
+from killcord.values.observer import Observer, Progress
+from killcord.values.requests import Sampling
+from killcord.values.settings import DEFAULT_TOKENS, Settings
+from killcord.values.status import EngineInfo
+
+logger = logging.getLogger("killcord")
+
+Model = str | os.PathLike[str] | LocalModel | Loader
+_MOST_CHECKPOINT_BYTES = 8 * 2**30
+_Options = ParamSpec("_Options")
+
+
+class _Opening:
+    """A class, not a generator, so that Ctrl-C cannot land between starting the worker and owning it."""
+
+    def __init__(self, model: Model, make_settings: Callable[[], Settings]) -> None:
+        self._model = model
+        self._make_settings = make_settings
+
+    @trio.lowlevel.enable_ki_protection
+    async def __aenter__(self) -> Engine:
+        settings = self._make_settings()
+        loader = self._model if isinstance(self._model, Loader) else _llama(self._model)
+        backend = await run_slow(
+            partial(loader.load, settings), settings.on_progress, lambda late: late.close()
+        )
+        try:
+            self._engine = Engine(_start(backend, settings))
+        except BaseException:
+            backend.close()
+            raise
+        return self._engine
+
+    @trio.lowlevel.enable_ki_protection
+    async def __aexit__(self, *_: object) -> None:
+        await self._engine.aclose()
+
+
+def _opener(
+    make_settings: Callable[_Options, Settings],
+) -> Callable[Concatenate[Model, _Options], AbstractAsyncContextManager[Engine]]:
+    """Gives `open_engine` the keyword arguments of `Settings`, so that they are declared once."""
+
+    def open_engine(model: Model, /, *args: _Options.args, **options: _Options.kwargs) -> _Opening:
+        """Load a GGUF file, a Hugging Face `repo[:quant]` or a safetensors folder. See `Settings`."""
+        return _Opening(model, partial(make_settings, *args, **options))
+
+    return open_engine
+
+
+open_engine = _opener(Settings)
+
+
+async def fetch_model(
+    model: str | os.PathLike[str], on_progress: Callable[[Progress], None] | None = None
+) -> LocalModel:
+    """Download or import a model if need be, without loading it. `open_engine` takes the result."""
+    return await run_slow(partial(find_model, model), on_progress)
+
+
+def _llama(model: str | os.PathLike[str] | LocalModel) -> Loader:
+    # Imported here, so that `import killcord` and scripted tests do not load the native library.
+    from killcord.backend.llama.loader import LlamaLoader
+
+    return LlamaLoader(model)
+
+
+def _start(backend: Backend, settings: Settings) -> Runtime:
+    model = backend.info
+    ctx = min(settings.ctx or DEFAULT_TOKENS, model.trained_ctx, model.kv_tokens)
+    if settings.ctx and ctx < settings.ctx:
+        logger.warning("ctx is %d, not %d: the model was trained on no more.", ctx, settings.ctx)
+    budget = settings.checkpoint_bytes
+    if budget is None:
+        budget = min(model.spare_bytes // 4, _MOST_CHECKPOINT_BYTES)
+    own_sampling: Any = model.sampling
+    opening, closing = backend.tokenizer.wrapping()
+    info = EngineInfo(
+        model=model.name,
+        description=model.description,
+        slots=settings.slots,
+        queue=settings.queue,
+        ctx=ctx,
+        kv_tokens=model.kv_tokens,
+        default_max_tokens=settings.default_max_tokens,
+        vocabulary=backend.tokenizer.size,
+        dimensions=model.embedding.dimensions if model.embedding else None,
+        checkpoint_bytes=budget if model.needs_checkpoints else 0,
+        sampling=Sampling(**own_sampling),
+        opening_tokens=tuple(opening),
+        closing_tokens=tuple(closing),
+    )
+    prompter = Prompter(backend.tokenizer, settings.chat_template or model.chat_template)
+    vocabulary = Vocabulary(backend.tokenizer, prompter.reply_markers, model.suppressed_tokens)
+    texts = Texts(prompter, vocabulary, model.embedding)
+    memory = Memory(
+        cells=model.kv_tokens,
+        ids=model.sequence_ids,
+        needs_checkpoints=model.needs_checkpoints,
+        window=model.window,
+        checkpoint_step=settings.checkpoint_step,
+        checkpoint_bytes=budget,
+        can_fork=model.can_fork,
+    )
+    limits = Limits(
+        slots=settings.slots,
+        max_batch=model.max_batch,
+        step_seconds=settings.step_seconds,
+        whole_prompts=model.embedding is not None,
+        interruptible=model.interruptible,
+        draft_batch=model.draft_batch if settings.drafts else 0,
+        takes_turns=model.mixing_is_dear,
+        shortlists=model.shortlists,
+        filler_ids=model.filler_ids,
+    )
+    scheduler = Scheduler(
+        limits,
+        PrefixCache(memory),
+        StepCost(model.guessed_token_seconds),
+    )
+    worker = Worker(backend, scheduler, settings)
+    return Runtime(info, backend, worker, texts, Records(settings.observer or Observer()))

@@ -1,1 +1,0 @@
-"""Logits -> the next token. Synchronous, and the same for every backend."""

@@ -1,1 +1,0 @@
-"""The decode thread: the only place where threads meet trio."""
