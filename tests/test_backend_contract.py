@@ -7,10 +7,10 @@ import pytest
 
 from killcord import Settings
 from killcord.backend.llama.loader import LlamaLoader
-from killcord.backend.protocol import SHORTLIST, SMALLEST_CROWD, Chunk, StepInterrupted
+from killcord.backend.protocol import CROWD, SHORTLIST, Chunk, StepInterrupted
 from killcord.testing import ScriptedBackend
 
-SLOTS, POOL = SMALLEST_CROWD, 1024
+SLOTS, POOL = CROWD, 1024
 STORY = "The boat left the harbour at dawn, and by noon the wind had turned against it. The crew"
 RECIPE = "To bake bread you need flour, water, salt and"
 

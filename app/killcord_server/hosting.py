@@ -6,12 +6,14 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from typing import Literal
 
 import trio
+from trio_util import AsyncValue
 
 from killcord import Engine, EngineUnavailable, KillcordError
+from killcord_server.settings import Limits
 
 logger = logging.getLogger("killcord.models")
 
@@ -22,62 +24,40 @@ class UnknownModel(KillcordError):
     pass
 
 
-@dataclass(eq=False, slots=True)
-class _Stay:
-    """One time in memory, from the start of loading until all is released."""
-
-    scope: trio.CancelScope = field(default_factory=trio.CancelScope)
-    ready: trio.Event = field(default_factory=trio.Event)
-    gone: trio.Event = field(default_factory=trio.Event)
-    engine: Engine | None = None
-    error: Exception | None = None
-    closed_at: float | None = None
-
-
 class HostedModel:
     def __init__(
         self,
         name: str,
         open_engine: Callable[[], AbstractAsyncContextManager[Engine]],
         nursery: trio.Nursery,
-        idle_seconds: float,
-        unload_seconds: float,
+        limits: Limits,
     ) -> None:
         self.name = name
         self.created = int(time.time())
+        self.engine: Engine | None = None  # also while it is being unloaded, since requests may hold slots
         self._open_engine = open_engine
         self._nursery = nursery
-        self._idle_seconds = idle_seconds
-        self._unload_seconds = unload_seconds
-        self._stay: _Stay | None = None
-        self._load_failed = False
+        self._limits = limits
+        self._state: AsyncValue[State] = AsyncValue("unloaded")
+        self._loaded = trio.CancelScope()  # cancelling it unloads the model
+        self._error: Exception = EngineUnavailable("the server is stopping")  # of the last load that failed
+        self._closed_at = math.inf
         self._users: set[object] = set()
         self._past_totals = Counter[str]()
 
     @property
     def state(self) -> State:
-        if self._stay is None:
-            return "failed" if self._load_failed else "unloaded"
-        if self._stay.scope.cancel_called:
-            return "unloading"
-        return "loaded" if self._stay.engine else "loading"
-
-    @property
-    def engine(self) -> Engine | None:
-        """Also while it is being unloaded, since its requests may still hold slots."""
-        return self._stay.engine if self._stay else None
+        return "unloading" if self.engine and self._loaded.cancel_called else self._state.value
 
     def problem(self) -> str | None:
         """Being unloaded is no problem. Failing to be is, since it can then neither serve nor load again."""
-        stay = self._stay
-        if stay is None or stay.engine is None:
-            return None
-        if stay.closed_at is not None:
-            return str(self._remains()) if time.monotonic() > stay.closed_at + self._unload_seconds else None
-        return stay.engine.status().problem
+        if self.engine and self._closed_at == math.inf:
+            return self.engine.status().problem
+        is_overdue = self.engine and time.monotonic() > self._closed_at + self._limits.unload_seconds
+        return str(self._remains()) if is_overdue else None
 
     def totals(self) -> Counter[str]:
-        """Since the server started, over all its stays."""
+        """Since the server started, however often it was loaded."""
         totals = self._past_totals.copy()
         totals.update(asdict(self.engine.status().totals) if self.engine else {})
         return totals
@@ -88,7 +68,7 @@ class HostedModel:
         self._users.add(user := object())
         try:
             self._watch_idleness()
-            yield await self._loaded()
+            yield await self._load()
         finally:
             self._users.remove(user)
             if not self._users:
@@ -97,62 +77,58 @@ class HostedModel:
 
     async def unload(self) -> None:
         """Returns only once nothing of it is left. Otherwise raises, and says what is."""
-        if (stay := self._stay) is None:
-            return
-        with trio.move_on_after(self._unload_seconds):
-            await stay.ready.wait()
-            stay.scope.cancel()
-            await stay.gone.wait()
+        with trio.move_on_after(self._limits.unload_seconds):
+            if self.state == "loading":
+                await self._state.wait_value(lambda state: state != "loading")
+            if self.engine:
+                self._loaded.cancel()
+                await self._state.wait_value(lambda state: state != "loaded")
             return
         raise self._remains()
 
-    async def _loaded(self) -> Engine:
+    async def _load(self) -> Engine:
         self._unload_if_spent()
         if self.state == "unloading":
             await self.unload()
-        if self._stay is None:
-            self._stay = _Stay()
+        if self.state in ("unloaded", "failed"):
+            self._state.value = "loading"
             # Not in the caller's task: with a load that outlasts its clients' patience, it would never end.
-            self._nursery.start_soon(self._keep, self._stay)
-        stay = self._stay
-        await stay.ready.wait()
-        if stay.engine is None:
-            raise stay.error or EngineUnavailable("the server is stopping")
-        return stay.engine
+            self._nursery.start_soon(self._keep)
+        await self._state.wait_value(lambda state: state != "loading")
+        if self.engine is None:
+            raise self._error
+        return self.engine
 
-    async def _keep(self, stay: _Stay) -> None:
+    async def _keep(self) -> None:
+        self._closed_at = math.inf
         try:
-            with stay.scope:
-                async with self._open_engine() as stay.engine:
-                    stay.ready.set()
+            with trio.CancelScope() as self._loaded:
+                async with self._open_engine() as self.engine:
+                    self._state.value = "loaded"
                     self._watch_idleness()
                     try:
                         await trio.sleep_forever()
                     finally:
-                        stay.closed_at = time.monotonic()
+                        self._closed_at = time.monotonic()
         except Exception as error:
-            stay.error = error
-        finally:
-            stay.ready.set()
-        while stay.engine and not stay.engine.unloaded:  # noqa: ASYNC110 (a hung thread cannot be awaited)
+            self._error = error
+        while self.engine and not self.engine.unloaded:  # noqa: ASYNC110 (a hung thread cannot be awaited)
             await trio.sleep(0.05)
         self._past_totals = self.totals()
-        self._load_failed = stay.engine is None
-        self._stay = None
-        stay.gone.set()
-        if stay.engine:
+        self._state.value = "unloaded" if self.engine else "failed"
+        if self.engine:
             logger.info("%s is unloaded.", self.name)
+        self.engine = None
 
     def _unload_if_spent(self) -> None:
         """A stalled engine has requests in a step, and may come back. One that failed them all will not."""
-        if (stay := self._stay) and stay.engine:
-            status = stay.engine.status()
-            if status.problem and not status.running:
-                stay.scope.cancel()
+        if self.engine and (status := self.engine.status()).problem and not status.running:
+            self._loaded.cancel()
 
     def _watch_idleness(self) -> None:
-        if self._stay and self._stay.engine:
-            self._stay.scope.relative_deadline = math.inf if self._users else self._idle_seconds
+        if self.engine:
+            idle_seconds = None if self._users else self._limits.idle_unload_seconds
+            self._loaded.relative_deadline = idle_seconds or math.inf
 
     def _remains(self) -> EngineUnavailable:
         if self.engine is None:

@@ -6,7 +6,6 @@ import platform
 import sys
 
 import psutil
-import trio
 
 from killcord_server.http.service import Service
 
@@ -35,13 +34,11 @@ def prepare(connections: int) -> None:
 async def tidy_when_quiet(service: Service) -> None:
     """After a burst, give back what its connections left as garbage and as holes in the heap."""
     while True:
-        await service.request_ended.wait()
-        service.request_ended = trio.Event()
-        await trio.sleep(QUIET_SECONDS)
-        if not (service.tickets or service.request_ended.is_set()):
-            gc.collect()
-            if _has_glibc():
-                ctypes.CDLL(None).malloc_trim(0)
+        await service.busy.wait_value(True)
+        await service.busy.wait_value(False, held_for=QUIET_SECONDS)
+        gc.collect()
+        if _has_glibc():
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 def _has_glibc() -> bool:

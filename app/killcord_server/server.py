@@ -2,6 +2,7 @@
 
 import logging
 import math
+import socket
 import ssl
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
@@ -17,12 +18,37 @@ from hypercorn.trio.worker_context import WorkerContext
 from killcord import Engine, KillcordError, Observer
 from killcord_server.hosting import HostedModel, Models
 from killcord_server.http.access import Access
-from killcord_server.http.budget import Budget
 from killcord_server.http.connection import Connection, turn_away
 from killcord_server.http.routes import build_app
 from killcord_server.http.service import Service
-from killcord_server.limits import Limits
+from killcord_server.http.uploads import UploadBudget
 from killcord_server.monitor.metrics import Metrics
+from killcord_server.settings import Limits
+
+
+async def listen(host: str, port: int, limits: Limits) -> list[trio.SocketListener]:
+    """Connections inherit options by which they notice a peer that has vanished."""
+    probe_every = min(max(1, math.floor(limits.send_seconds / 6)), 3600)
+    options = {
+        "TCP_KEEPIDLE": probe_every,
+        "TCP_KEEPALIVE": probe_every,  # macOS's name for the one above
+        "TCP_KEEPINTVL": probe_every,
+        "TCP_KEEPCNT": 5,
+        "TCP_USER_TIMEOUT": math.ceil(1000 * limits.send_seconds),
+    }
+    listeners = await trio.open_tcp_listeners(port, host=host)  # with the system's largest backlog
+    for listener in listeners:
+        listener.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in options.items():
+            if hasattr(socket, name):
+                listener.socket.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return listeners
+
+
+def url_of(listener: trio.SocketListener, *, secure: bool = False) -> str:
+    host, port = listener.socket.getsockname()[:2]
+    return f"{'https' if secure else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+
 
 _IDLE_SECONDS = 1.0  # before that, a connection may have a request that is yet to be read
 _FAREWELL_SECONDS = 1.0  # for open replies to send their error, once the engines have closed
@@ -34,16 +60,13 @@ Opener = Callable[[Observer], AbstractAsyncContextManager[Engine]]
 async def open_service(
     openers: Iterable[tuple[str, Opener]],
     limits: Limits,
-    idle_seconds: float = math.inf,
     dropped_lines: Callable[[], int] = lambda: 0,
 ) -> AsyncIterator[Service]:
     """Takes each model's name and a way to open its engine. None is loaded until it is used."""
     metrics = Metrics(dropped_lines)
     async with trio.open_nursery() as nursery:
         hosted = [
-            HostedModel(
-                name, partial(opener, metrics.observer(name)), nursery, idle_seconds, limits.unload_seconds
-            )
+            HostedModel(name, partial(opener, metrics.observer(name)), nursery, limits)
             for name, opener in openers
         ]
         yield Service(Models(hosted), metrics, limits)
@@ -58,7 +81,7 @@ async def serve(
     tls: ssl.SSLContext | None = None,
 ) -> None:
     """When `until` returns, closes the engines, so that every open request is told why it ended."""
-    budget = Budget(service.limits.uploading_bytes)
+    budget = UploadBudget(service.limits.uploading_bytes)
     app = ASGIWrapper(build_app(service, access or Access(), budget))
     config = _hypercorn_config()
     context = WorkerContext(max_requests=None)
@@ -66,9 +89,9 @@ async def serve(
 
     async def handle(stream: trio.SocketStream) -> None:
         # Idle connections give way, or a client could keep everyone out by just opening some.
-        full = len(connections) >= service.limits.connections
+        full = len(connections) >= service.limits.max_connections
         if full and not any(connection.close_if_idle(_IDLE_SECONDS) for connection in connections):
-            await turn_away(stream, service.limits.connections, speaks=tls is None)
+            await turn_away(stream, service.limits.max_connections, speaks=tls is None)
             return
         connection = Connection(stream, tls, app, config, context, service.limits, budget)
         connections[connection] = None
@@ -96,8 +119,7 @@ async def drain(service: Service) -> None:
     """Turn health bad and refuse new work, and wait a bounded time for the open requests."""
     service.draining = True
     with trio.move_on_after(service.limits.drain_seconds):
-        while service.tickets:  # noqa: ASYNC110
-            await trio.sleep(0.05)
+        await service.busy.wait_value(False)
 
 
 def tls_context(certificate: Path, key: Path | None) -> ssl.SSLContext | None:

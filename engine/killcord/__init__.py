@@ -5,7 +5,6 @@ from killcord.offloading import Offloader
 from killcord.runtime.engine import Engine
 from killcord.runtime.opening import fetch_model, open_engine
 from killcord.runtime.replies import EmbeddingGroup, Group, Reply
-from killcord.values.embeddings import Embeddings
 from killcord.values.errors import (
     EngineUnavailable,
     GenerationFailed,
@@ -21,6 +20,7 @@ from killcord.values.errors import (
 from killcord.values.events import (
     CacheReport,
     Choice,
+    Embeddings,
     Event,
     Finished,
     Logprob,

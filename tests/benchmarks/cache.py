@@ -7,6 +7,7 @@ import random
 import statistics
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ import trio
 
 import killcord
 from killcord.cache.operations import Save
-from killcord.cache.prefixes import Memory, PrefixCache
+from killcord.cache.prefixes import PrefixCache
 from killcord.testing import ScriptedBackend
 from killcord.values.sequence import Prompt, Sequence
 from killcord_server.serve_command import DEFAULT_MODEL
@@ -29,7 +30,9 @@ CONVERSATIONS, PROMPT_TOKENS, TURN = 200, 100_000, 500
 def bookkeeping(needs_checkpoints, shared):
     """Milliseconds in the cache for each further turn of one of the cached conversations."""
     chance = np.random.default_rng(0)
-    cache = PrefixCache(Memory(2**25, 256, needs_checkpoints, 0, killcord.Settings.checkpoint_step, 2**30))
+    settings = killcord.Settings(checkpoint_bytes=2**30)
+    model = ScriptedBackend().load(settings, None).info
+    cache = PrefixCache(replace(model, kv_tokens=2**25, needs_checkpoints=needs_checkpoints), settings)
 
     def serve(tokens, arrival):
         starts = tuple(range(0, len(tokens), TURN))
@@ -37,12 +40,13 @@ def bookkeeping(needs_checkpoints, shared):
         sequence.arrival = arrival
         began = time.perf_counter()
         cache.enter(sequence)
-        cache.offer(sequence)  # the scheduler asks on arrival, and again at its turn
-        offer = cache.offer(sequence)
-        assert cache.fits([], (sequence, offer))
-        cache.start(sequence, offer)
+        cache.match(sequence)  # the scheduler asks on arrival, and again at its turn
+        match = cache.match(sequence)
+        assert cache.fits([], (sequence, match))
+        sequence.admit(match.length, cache.start(sequence, match))
         while sequence.pending:
-            cache.advance(sequence, min(cache.next_stop(sequence), sequence.length) - sequence.computed)
+            sequence.computed = min(cache.next_stop(sequence), sequence.length)
+            cache.advance(sequence)
         cache.leave(sequence)
         for operation in cache.take_operations():
             if isinstance(operation, Save):
@@ -83,7 +87,7 @@ async def through_the_engine(memory):
         cache = engine._runtime.worker._scheduler.cache
         for name in (
             "enter",
-            "offer",
+            "match",
             "fits",
             "start",
             "next_stop",

@@ -8,7 +8,7 @@ import killcord
 from killcord import CacheReport
 from killcord.backend.llama.loader import LlamaLoader
 from killcord.testing import ScriptedBackend
-from support.engines import collect, until, user
+from support.engines import collect, user
 from support.reuse import length_of, probing, prose, turns
 from support.serving import COMPLETIONS, serving
 
@@ -130,8 +130,9 @@ async def test_what_a_running_request_has_generated_is_shared_too():
         killcord.open_engine(ScriptedBackend(step_seconds=0.001)) as engine,
         engine.complete("go") as reply,
     ):
-        await until(lambda: engine.status().totals.generated_tokens > 100)
-        text = "".join(event.text for event in await reply.receive())
+        text = ""
+        while len(text) < 100:
+            text += (await anext(reply)).text
         assert (await collect(engine.complete("go" + text[:80], max_tokens=1))).usage.cached_tokens == 81
 
 

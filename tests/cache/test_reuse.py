@@ -87,7 +87,7 @@ async def test_a_long_conversation_keeps_its_spacing(model, client):
 
         cache = probe.engine._runtime.worker._scheduler.cache
         if cache.checkpoints:
-            latest = max(cache.shelf.parked, key=lambda entry: entry.arrival)
+            latest = max(cache.idle.parked, key=lambda entry: entry.arrival)
             positions = [
                 checkpoint.position for _, checkpoint in cache.checkpoints.along(latest, latest.held)
             ]

@@ -1,6 +1,7 @@
 """Any order of submit, step, cancel, evict and pause, on each kind of memory."""
 
 from collections import Counter
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -19,10 +20,7 @@ from hypothesis.stateful import (
 from killcord import Settings
 from killcord.backend.protocol import MOST_FILLERS, Chunk
 from killcord.cache.checkpoints import KEPT_LANDMARKS
-from killcord.cache.prefixes import Memory, PrefixCache
-from killcord.runtime.memory import carry_out
-from killcord.scheduling.cost import StepCost
-from killcord.scheduling.pacing import Limits
+from killcord.cache.operations import carry_out
 from killcord.scheduling.scheduler import Scheduler
 from killcord.testing import ScriptedBackend
 from killcord.testing.memory import STATE_BYTES
@@ -48,14 +46,16 @@ class Machine(RuleBasedStateMachine):
     @initialize(ids=st.sampled_from([4, 6, 30]), checkpoints=st.sampled_from([0, 2, 7, 100]))
     def start(self, ids, checkpoints):
         self.backend = loaded(self.kind, ids + MOST_FILLERS)
-        info = self.backend.info
-        self.cache = PrefixCache(
-            Memory(POOL, ids, info.needs_checkpoints, info.window, STEP, checkpoints * STATE_BYTES)
+        model = replace(
+            self.backend.info,
+            sequence_ids=ids,
+            max_batch=64,
+            mixing_is_dear=True,
+            filler_ids=range(ids, ids + MOST_FILLERS),
         )
-        limits = Limits(
-            SLOTS, max_batch=64, step_seconds=1, takes_turns=True, filler_ids=range(ids, ids + MOST_FILLERS)
-        )
-        self.scheduler = Scheduler(limits, self.cache, StepCost(1e-4))
+        settings = Settings(slots=SLOTS, checkpoint_step=STEP, checkpoint_bytes=checkpoints * STATE_BYTES)
+        self.scheduler = Scheduler(model, settings)
+        self.cache, self.admission = self.scheduler.cache, self.scheduler.admission
         if self.cache.checkpoints:
             make = self.cache._checkpoint
             self.cache._checkpoint = lambda entry, landmark: (
@@ -85,7 +85,7 @@ class Machine(RuleBasedStateMachine):
         prompt = Prompt(tokens, max(0, len(tokens) - 3), starts, max(starts, default=0), hints)
         namespace = data.draw(st.sampled_from(["", "", "", "other"]))
         for _ in range(copies):
-            self.scheduler.submit(Sequence(prompt, new, namespace, repeatable=new == 5))
+            self.admission.add(Sequence(prompt, new, namespace, repeatable=new == 5))
         self.history.append((tokens.tolist(), starts))
 
     @rule(count=st.sampled_from([1, 3, 25]))
@@ -97,7 +97,9 @@ class Machine(RuleBasedStateMachine):
             if not plan.work:
                 return
             logits = self.backend.step(plan.chunks)[: -len(plan.fillers) if plan.fillers else None]
-            rows = dict(zip([work.sequence for work in plan.work if work.chunk.outputs], logits, strict=True))
+            rows = dict(
+                zip([sequence for sequence, its in plan.work.items() if its.outputs], logits, strict=True)
+            )
             self.seen["fillers"] += bool(plan.fillers)
             self.scheduler.commit(
                 plan,
@@ -115,17 +117,17 @@ class Machine(RuleBasedStateMachine):
     def cancel(self, data, keep):
         self.scheduler.remove(data.draw(st.sampled_from(self.live())), keep=keep)
 
-    @precondition(lambda self: self.scheduler.running)
+    @precondition(lambda self: self.admission.running)
     @rule(data=st.data())
     def pause(self, data):
-        self.scheduler.pause(data.draw(st.sampled_from(self.scheduler.running)))
+        self.admission.pause(data.draw(st.sampled_from(self.admission.running)))
 
     @rule(share=st.sampled_from([0.3, 1]))
     def evict(self, share):
         self.cache.make_room(int(share * (POOL - self.cache.status().running_tokens)))
 
     def live(self):
-        return self.scheduler.running + self.scheduler.waiting
+        return self.admission.running + self.admission.waiting
 
     def cold_logits(self, tokens):
         self.uncached.forget(0)
@@ -146,25 +148,25 @@ class Machine(RuleBasedStateMachine):
         while operations := self.cache.take_operations():
             carry_out(operations, self.backend, self.cache.saved)
         cache, memory = self.cache, self.backend.memory
-        holders = [*cache._running, *cache.shelf.parked]
+        holders = [*cache._running, *cache.idle.parked]
         status = cache.status()
         assert memory.cells_used == cache.ledger.used == status.running_tokens + status.cached_tokens
         assert {e.sequence_id: e.held for e in holders if e.held} == {
             i: len(x.tokens) for i, x in memory.lines.items()
         }
         assert sorted([entry.sequence_id for entry in holders] + cache.ledger.free_ids) == list(
-            range(cache.memory.ids)
+            range(cache.model.sequence_ids)
         )
         assert cache.ledger.free_ids
 
         placed = [
             (node, checkpoint) for node in cache.tree.nodes() for checkpoint in node.checkpoints.values()
         ]
-        assert status.checkpoint_bytes == len(placed) * STATE_BYTES <= cache.memory.checkpoint_bytes
+        assert status.checkpoint_bytes == len(placed) * STATE_BYTES <= cache.checkpoint_bytes
         for node, checkpoint in placed:
             assert node.start < checkpoint.position <= node.end
             assert any(entry.held >= checkpoint.position for entry in node.entries)
-        for entry in cache.shelf.parked if cache.checkpoints else ():
+        for entry in cache.idle.parked if cache.checkpoints else ():
             assert cache.checkpoints.latest(entry, entry.held).position == entry.held
 
     @invariant()
@@ -174,7 +176,7 @@ class Machine(RuleBasedStateMachine):
             assert not node.parent or [len(child.entries) for child in node.children.values()] != [
                 len(node.entries)
             ]
-        for entry in self.cache.shelf.parked:
+        for entry in self.cache.idle.parked:
             tokens = np.concatenate([node.tokens for node in self.cache.tree.path(entry)])
             assert np.array_equal(tokens[: entry.held], self.backend.memory.lines[entry.sequence_id].tokens)
 
@@ -187,7 +189,7 @@ class Machine(RuleBasedStateMachine):
 
 @pytest.mark.parametrize("kind", ["attention", "window", "recurrent"])
 def test_output_equals_an_uncached_run_and_the_books_add_up(kind, monkeypatch):
-    monkeypatch.setattr("killcord.scheduling.scheduler.MOST_FOREIGN_CELLS", POOL // 5)
+    monkeypatch.setattr("killcord.scheduling.tuning.MOST_FOREIGN_CELLS", POOL // 5)
     seen = Counter()
     run_state_machine_as_test(
         lambda: Machine(kind, seen), settings=settings(max_examples=60, stateful_step_count=40)

@@ -5,18 +5,21 @@ import re
 from functools import cache
 from types import SimpleNamespace
 
+import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from chat.families import source_of
-from killcord import CacheReport, ChatRequest, Choice, Message, Tool, ToolCall
-from killcord.backend.protocol import Marker
+from killcord import CacheReport, ChatRequest, Choice, Message, Sampling, Tool, ToolCall
+from killcord.backend.protocol import Marker, Rows
 from killcord.decoding.assembly import Assembler
-from killcord.decoding.sampler import Sample
+from killcord.decoding.decoder import Decoder
+from killcord.decoding.sampler import Sample, Sampler
 from killcord.parsing.formats import format_of
 from killcord.prompting.markers import unescape
 from killcord.prompting.prompts import Prompter
 from killcord.testing.vocabulary import ScriptedTokenizer
 from killcord.values.events import merged
+from killcord.values.sequence import Sequence
 from support.prompting import NOW, grammar_of, prepared
 
 _CONTROL = r"<[|｜][^<>\s'\"]+>|<\w+_of_turn>|<\w+\|>|\[/?[A-Z_]{4,}\]"
@@ -154,10 +157,28 @@ class Rig:
         tokens += [self.tokenizer.end_token] if last == "end_of_turn" else []
         logprob = None if request.logprobs is None else -1.0
         for count, token in enumerate(tokens, 1):
-            if not assembler.finished:
+            if not assembler.cause:
                 assembler.feed(Sample(token, logprob, ()), last if count == len(tokens) else None)
-        assert all(getattr(e, "text", True) or getattr(e, "logprobs", ()) for e in assembler.events)
-        return Choice(tuple(merged(assembler.events)))
+        events = assembler.take_events()
+        assert all(getattr(e, "text", True) or getattr(e, "logprobs", ()) for e in events)
+        return Choice(tuple(merged(events)))
+
+    def decoded(self, wishes, **options):
+        """What each step gives, for a model that wants these tokens. It takes no grammar."""
+        request = ChatRequest([QUESTION], **options)
+        ready = prepared(self.prompter, request)
+        sequence = Sequence(ready.prompt, 10_000)
+        sequence.admit(0, CacheReport("cold", 0, None))
+        assembler = Assembler(request, ready, "u", 0, self.tokenizer, sequence)
+        sampler = Sampler(request, Sampling(temperature=0), 0, ())
+        decoder = Decoder(sequence, sampler, None, assembler, ready.reasoning_limit, (), "max_tokens")
+        for token in wishes:
+            logits = np.float32([np.arange(self.tokenizer.size) == token])
+            try:
+                next(decoder.decode(Rows(logits)))
+            except StopIteration as end:
+                sequence.sample(end.value.tokens)
+                yield end.value.tokens
 
 
 @cache

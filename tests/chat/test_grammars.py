@@ -175,23 +175,22 @@ def test_a_budget_closes_the_reasoning_at_a_whole_character(name):
     rig = rig_of(name)
     opening = rig.tokens(rig.format.thinking.open)
     options = {"reasoning_budget": 7, "output": OneOf(["Yes."])}
-    ready = rig.prepare(**options)
-    watch, tokens = ready.reasoning_limit.watch(), []
-    for token in [*opening, *"🌧🌧🌧🌧".encode()]:
-        tokens.append(token)
-        if forced := watch.feed(token):
-            break
-    rest = [*forced, *rig.tokens(rig.format.answer + "Yes.")]
-    assert not any(watch.feed(token) for token in rest)
-    choice = rig.read(tokens + rest, **options)
+    thought = next(
+        i for i, step in enumerate(rig.decoded([*opening, *"🌧🌧🌧🌧".encode()], **options)) if step[1:]
+    )
+    wishes = [*opening, *"🌧🌧🌧🌧".encode()][: thought + 1] + rig.tokens(rig.format.answer + "Yes.")
+    steps = list(rig.decoded(wishes, **options))
+    assert sum(len(step) > 1 for step in steps) == 1
+    tokens = [token for step in steps for token in step]
+    choice = rig.read(tokens, **options)
     assert (choice.reasoning, choice.text) == ("🌧🌧", "Yes.")
-    assert accepts(rig.grammar(**options), rig.tokenizer.decode(tokens + rest))
+    assert accepts(rig.grammar(**options), rig.tokenizer.decode(tokens))
 
 
 @pytest.mark.parametrize("text", ["No reasoning at all, however long.", "<think>ab</think>Done, and more."])
 def test_a_budget_leaves_the_answer_and_the_models_own_ending_alone(text):
-    watch = rig_of("Hermes").prepare(reasoning_budget=5).reasoning_limit.watch()
-    assert not any(watch.feed(token) for token in text.encode())
+    steps = rig_of("Hermes").decoded(text.encode(), reasoning_budget=5)
+    assert list(steps) == [[token] for token in text.encode()]
 
 
 @pytest.mark.parametrize("name", ["Gemma 4", "Qwen XML", "GLM"])

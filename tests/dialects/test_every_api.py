@@ -10,7 +10,7 @@ import pytest
 from dialects.apis import CITY, CLOCK, WEATHER, Chat, both_ways, every_api, refusal, speaking
 from dialects.scripts import call, last_prompt, think, tool_backend
 from killcord.testing import ScriptedBackend
-from killcord_server.limits import Limits
+from killcord_server.settings import Limits
 from support.engines import HI, Gate, assert_free, user
 from support.serving import events_of
 

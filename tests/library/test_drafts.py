@@ -9,8 +9,8 @@ import pytest
 import killcord
 from killcord import CompletionRequest
 from killcord.backend.llama.loader import LlamaLoader
-from killcord.drafting.drafts import Drafter
-from killcord.drafting.lookup import Guess, Lookup
+from killcord.drafting.drafter import Drafter
+from killcord.drafting.ngrams import Guess, Odds, look_up
 from killcord.testing import ScriptedBackend
 from killcord.values.sequence import Prompt, Sequence
 from support.engines import HI, Gate, collect, until
@@ -119,16 +119,16 @@ async def test_where_there_are_no_drafts(backend, settings, options):
 def test_the_length_follows_measured_cost_and_acceptance(right, slowdown, sizes):
     sequence = Sequence(Prompt.raw(np.arange(200, dtype=np.int32) % 100), 100)
     sequence.computed = sequence.length - 1
-    drafter, guess, chosen = Drafter(), sequence.guess(), []
+    drafter, guess, chosen = Drafter(64), look_up(sequence), []
     for _ in range(60):
-        chosen.append(drafted := drafter.choose({sequence: guess}, streams=1, most=64, slowest=30).total())
-        drafter.learn(1, drafted, slowdown(drafted))
-        sequence.lookup.learn(guess, [right] * (1 + drafted * right))
+        chosen.append(drafted := drafter.choose({sequence: guess}, 1, slack=30).total())
+        drafter.learn_cost(1, drafted, slowdown(drafted))
+        drafter.learn_odds(sequence, guess, guess.tokens(sequence, 1 + drafted).tolist() if right else [-1])
     assert Counter(chosen[30:]).most_common(1)[0][0] in sizes
 
 
 def test_what_follows_a_wrong_guess_says_nothing_of_the_odds():
-    brief, long, guess = Lookup(), Lookup(), Guess(0, 3)
+    brief, long, guess = Odds(), Odds(), Guess(0, 3)
     brief.learn(guess, [True, False])
     long.learn(guess, [True, False, False, True, False, False])
     assert brief.chances(guess, 10) == long.chances(guess, 10)
@@ -137,7 +137,7 @@ def test_what_follows_a_wrong_guess_says_nothing_of_the_odds():
 def test_one_streams_draft_does_not_slow_a_crowd():
     sequence = Sequence(Prompt.raw(np.arange(200, dtype=np.int32) % 100), 100)
     sequence.computed = sequence.length - 1
-    assert not Drafter().choose({sequence: sequence.guess()}, streams=16, most=64, slowest=30)
+    assert not Drafter(64).choose({sequence: look_up(sequence)}, 16, slack=30)
 
 
 async def test_a_real_model_gives_the_same_logprobs_after_right_and_wrong_guesses(tiny_model):

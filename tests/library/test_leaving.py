@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -118,6 +119,25 @@ async def test_a_stop_string_ends_the_work_though_nobody_reads():
         await until(lambda: load(engine) == (0, 0))
         assert engine.status().totals.generated_tokens < 500
         assert (await reply.collect()).text == "one two"
+
+
+@pytest.mark.parametrize(
+    ("script", "options", "cause", "tokens"),
+    [("ab.", {"stop": "."}, "stop_string", 3), ("a" * 2000, {}, "repetition", 1024)],
+    ids=["stop string", "repetition"],
+)
+async def test_replies_end_in_their_own_step_and_a_group_goes_on_while_trio_is_blocked(
+    script, options, cause, tokens
+):
+    backend = ScriptedBackend(script + "more " * 1000)
+    async with killcord.open_engine(backend, slots=2) as engine:
+        async with engine.group([killcord.CompletionRequest("x", **options)] * 5) as group:
+            deadline = time.monotonic() + 30
+            while load(engine) != (0, 0) and time.monotonic() < deadline:
+                threading.Event().wait(0.01)
+            totals = engine.status().totals
+            assert (totals.generated_tokens, totals.abandoned_tokens) == (5 * tokens, 0)
+            assert {result.choices[0].finished.cause for result in await group.collect()} == {cause}
 
 
 async def test_a_step_is_interrupted_only_once_nobody_in_it_is_left():

@@ -6,15 +6,15 @@ import trio
 
 import killcord
 from killcord.backend.llama.context import LlamaBackend
-from killcord.scheduling.padding import Padder
+from killcord.scheduling.decode_steps import Padding
 from support.engines import collect
 
 
-def batches(padder, streams, cost, steps):
+def batches(padding, streams, cost, steps):
     sizes = []
     for _ in range(steps):
-        sizes.append(size := streams + padder.fillers_for(streams))
-        padder.learn(streams, size > streams, cost(size))
+        sizes.append(size := streams + padding.fillers_for(streams))
+        padding.learn(streams, size > streams, cost(size))
     return sizes
 
 
@@ -38,21 +38,21 @@ def linear(size):
     ],
 )
 def test_the_quicker_size_is_found_and_the_other_seldom_tried(streams, cost, best):
-    sizes = batches(Padder(), streams, cost, 1000)
+    sizes = batches(Padding(), streams, cost, 1000)
     assert sizes.count(best) >= 985
 
 
 def test_one_disturbed_step_does_not_decide():
     for disturbed in range(12):
         delays = iter([100] * (step == disturbed) for step in range(100))
-        sizes = batches(Padder(), 7, lambda size, delays=delays: linear(size) + sum(next(delays)), 100)
+        sizes = batches(Padding(), 7, lambda size, delays=delays: linear(size) + sum(next(delays)), 100)
         assert set(sizes[20:]) == {7}
 
 
 def test_a_change_of_costs_is_followed():
-    padder = Padder()
-    assert batches(padder, 7, in_fours, 1000).count(8) > 900
-    assert batches(padder, 7, linear, 1000)[500:].count(7) > 490
+    padding = Padding()
+    assert batches(padding, 7, in_fours, 1000).count(8) > 900
+    assert batches(padding, 7, linear, 1000)[500:].count(7) > 490
 
 
 @pytest.mark.parametrize("shape", ["tiny-llama", "tiny-gemma3", "tiny-qwen35", "tiny-mamba"])
@@ -69,7 +69,7 @@ async def test_fillers_change_no_logits_and_stay_away_from_a_seed(tiny_model, mo
         return step(backend, chunks)
 
     monkeypatch.setattr(LlamaBackend, "step", step)
-    monkeypatch.setattr(Padder, "fillers_for", lambda _, streams: -streams % 4 * (streams > 1))
+    monkeypatch.setattr(Padding, "fillers_for", lambda _, streams: -streams % 4 * (streams > 1))
     prompts, alone, together, fillers = ["a boat", "the wind", "of late"], {}, {}, []
     async with killcord.open_engine(tiny_model(shape)) as engine:
         for prompt in prompts:

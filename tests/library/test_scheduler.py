@@ -1,6 +1,7 @@
-"""The scheduler on a simulated clock."""
+"""What users see of the scheduler, on a simulated clock."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,50 +10,68 @@ from hypothesis import strategies as st
 
 import killcord
 from killcord.backend.llama.context import LlamaBackend
-from killcord.cache.prefixes import Memory, PrefixCache
-from killcord.scheduling.cost import TILE, Load, StepCost
-from killcord.scheduling.pacing import SLOW_CHUNK, Limits
-from killcord.scheduling.scheduler import MOST_FOREIGN_CELLS, MOST_PASSES, Scheduler
+from killcord.scheduling.cost import Load, StepCost
+from killcord.scheduling.scheduler import Scheduler
+from killcord.testing import ScriptedBackend
 from killcord.values.sequence import Prompt, Sequence
 from support.engines import collect
 
+SCRIPTED = replace(ScriptedBackend().load(killcord.Settings(), None).info, tile=64)
+
 
 class Simulation:
-    def __init__(self, slots=16, cells=100_000, token_seconds=0.0002, guess=None, **limits):
-        self.limits = Limits(slots, max_batch=512, step_seconds=0.1, **limits)
-        cache = PrefixCache(Memory(cells, 256, False, window=0, checkpoint_step=1, checkpoint_bytes=0))
-        self.scheduler = Scheduler(self.limits, cache, StepCost(guess or token_seconds))
+    """A step costs a pass through the weights, then each token, then each cell that a token attends to."""
+
+    def __init__(self, slots=16, cells=100_000, token_seconds=0.0002, guess=None, upload_seconds=0, **traits):
+        self.model = replace(
+            SCRIPTED, kv_tokens=cells, guessed_token_seconds=guess or token_seconds, **traits
+        )
+        self.scheduler = Scheduler(self.model, killcord.Settings(slots=slots))
+        self.admission = self.scheduler.admission
+        self.slots = slots
         self.token_seconds = token_seconds
+        self.upload_seconds = upload_seconds  # for each large batch, as with weights in host memory
         self.now = 0.0
         self.durations = []
-        self.submitted = 0
+        self.token_times = {}
         self.set_aside = False
 
     def submit(self, prompt, new=1):
-        self.submitted += 1
-        sequence = Sequence(Prompt.raw(np.full(prompt, self.submitted, np.int32)), new)
-        self.scheduler.submit(sequence)
+        tokens = np.full(prompt, len(self.token_times), np.int32) if isinstance(prompt, int) else prompt
+        sequence = Sequence(Prompt.raw(tokens), new)
+        self.token_times[sequence] = []
+        self.admission.add(sequence)
         return sequence
 
+    def stream(self, prompt=10):
+        stream = self.submit(prompt, 50_000)
+        while stream.generated < 20:
+            self.step()
+        return stream
+
     def step(self):
-        scheduler = self.scheduler
-        streams = {sequence for sequence in scheduler.running if sequence.streaming and sequence.pending}
+        scheduler, admission = self.scheduler, self.admission
+        streams = {
+            sequence for sequence in admission.running if sequence.state == "decode" and sequence.pending
+        }
         plan = scheduler.plan()
-        chunks = [chunk for _, chunk in plan.work]
-        assert chunks or not (scheduler.running or scheduler.waiting)
-        left_out = streams & set(scheduler.running) - {sequence for sequence, _ in plan.work}
-        assert not left_out or (self.limits.takes_turns and not self.set_aside and not plan.load.streams)
+        chunks = plan.chunks
+        assert chunks or not (admission.running or admission.waiting)
+        left_out = streams & set(admission.running) - plan.work.keys()
+        assert not left_out or (self.model.mixing_is_dear and not self.set_aside and not plan.load.streams)
         self.set_aside = bool(left_out)
-        assert len({chunk.sequence_id for chunk in chunks}) == len(chunks) <= self.limits.slots
-        assert sum(len(chunk.tokens) for chunk in chunks) <= self.limits.max_batch
+        assert len({chunk.sequence_id for chunk in chunks}) == len(chunks) <= self.slots
+        assert sum(len(chunk.tokens) for chunk in chunks) <= self.model.max_batch
 
         depths = [chunk.start + offset for chunk in chunks for offset in range(len(chunk.tokens))]
-        self.durations.append(self.token_seconds * (20 + len(depths) + sum(depths) / 2000))
+        seconds = self.token_seconds * (4 + len(depths) + sum(depths) / 2000)
+        self.durations.append(seconds + self.upload_seconds * (len(depths) >= 32))
         self.now += self.durations[-1]
-        sampled = {sequence: [0] for sequence, chunk in plan.work if chunk.outputs}
+        sampled = {sequence: [0] for sequence, chunk in plan.work.items() if chunk.outputs}
         scheduler.commit(plan, self.durations[-1], sampled)
         assert scheduler.cache.ledger.used <= scheduler.cache.ledger.cells
         for sequence in sampled:
+            self.token_times[sequence].append(self.now)
             if not sequence.room:
                 scheduler.remove(sequence)
         return plan
@@ -65,91 +84,87 @@ class Simulation:
             self.step()
         pytest.fail("the sequence starved")
 
+    def seconds_for(self, prompt):
+        began = self.now
+        self.finish(self.submit(prompt))
+        return self.now - began
+
+    def longest_gap(self, stream):
+        return max(np.diff(self.token_times[stream]))
+
 
 @pytest.mark.parametrize("guess", [1e-5, 2e-4, 1e-2])
 def test_steps_come_to_last_the_target_whatever_the_first_guess(guess):
     simulation = Simulation(token_seconds=0.0002, guess=guess)
     simulation.finish(simulation.submit(12_000))
-    settled = simulation.durations[8:-1]
-    assert max(settled) < 0.12
-    assert sum(settled) / len(settled) > 0.07  # Batches come in whole tiles, so most fall somewhat short.
+    settled = simulation.durations[12:-1]
+    assert sum(seconds > 0.12 for seconds in settled) <= 3  # which show that larger batches gain nothing
+    assert max(settled) < 0.3
+    assert sum(settled) / len(settled) > 0.05  # Batches double, so most fall short.
 
 
-@pytest.mark.parametrize("token_seconds", [0.002, 0.05])
-def test_a_slow_model_keeps_the_smallest_chunk(token_seconds):
-    simulation = Simulation(token_seconds=token_seconds)
-    simulation.submit(1000)
-    assert [simulation.step().load.prompt_tokens for _ in range(5)] == [TILE] * 5
+@pytest.mark.parametrize("mixing_is_dear", [False, True])
+@pytest.mark.parametrize(
+    ("token_seconds", "upload_seconds"), [(0.0002, 0), (0.002, 0), (0.05, 0), (0.001, 0.5)]
+)
+def test_a_prompt_beside_a_stream_takes_little_longer_than_in_the_largest_batches(
+    token_seconds, upload_seconds, mixing_is_dear
+):
+    costs = {
+        "token_seconds": token_seconds,
+        "upload_seconds": upload_seconds,
+        "mixing_is_dear": mixing_is_dear,
+    }
+    at_best = Simulation(**costs, interruptible=True).seconds_for(8000)
+    simulation = Simulation(**costs, tile=1 if upload_seconds else 64)
+    simulation.stream(2000)
+    assert simulation.seconds_for(8000) < 1.35 * at_best
 
 
-def test_a_prompt_beside_a_stream_keeps_to_the_target_where_its_tokens_are_dear():
-    simulation = Simulation(token_seconds=0.0015)
-    simulation.submit(10, 10_000)
-    for _ in range(20):
-        simulation.step()
-    simulation.finish(simulation.submit(7000))
-    assert max(simulation.durations[40:]) < 0.11
+@pytest.mark.parametrize("mixing_is_dear", [False, True])
+def test_where_larger_batches_gain_nothing_a_streams_gaps_keep_to_the_target(mixing_is_dear):
+    simulation = Simulation(token_seconds=0.0003, mixing_is_dear=mixing_is_dear)
+    stream = simulation.stream(1500)
+    simulation.seconds_for(5000)
+    simulation.token_times[stream].clear()
+    simulation.seconds_for(5000)
+    assert simulation.longest_gap(stream) < 0.12
 
 
-def test_a_long_prompts_share_of_the_time_grows_with_its_age():
-    def streams_share(seconds):
-        began, generated = simulation.now, stream.generated
-        while simulation.now < began + seconds:
-            simulation.step()
-        return (stream.generated - generated) * alone / (simulation.now - began)
+def test_a_stream_goes_on_beside_long_prompts_and_keeps_half_its_speed_if_their_clients_leave():
+    def share(leaves):
+        simulation = Simulation(token_seconds=0.001)
+        stream = simulation.stream(1000)
+        began, before = simulation.now, stream.generated
+        for _ in range(30):
+            prompt = simulation.submit(3000 if leaves else 300)
+            while prompt.computed < 300:
+                simulation.step()
+            if leaves:
+                simulation.scheduler.remove(prompt)
+        alone = 0.001 * (5 + (stream.length + 1000) / 4000)
+        return (stream.generated - before) * alone / (simulation.now - began)
 
-    simulation = Simulation()
-    stream = simulation.submit(10, 10_000)
-    for _ in range(10):
-        simulation.step()
-    alone = simulation.durations[-1]
-    simulation.submit(30_000)
-    assert [streams_share(seconds) for seconds in (1, 2, 5)] == pytest.approx([3 / 4, 1 / 2, 1 / 4], abs=0.1)
-
-
-@pytest.mark.parametrize("head_start", [0, 20])
-def test_only_a_stream_that_is_under_way_holds_prompts_to_short_steps(head_start):
-    simulation = Simulation(token_seconds=0.002)
-    simulation.submit(TILE, 1000)
-    for _ in range(head_start):
-        simulation.step()
-    for _ in range(10):
-        simulation.submit(30, 1000)
-    batches = {simulation.step().load.tokens for _ in range(5)}
-    assert max(batches) < TILE if head_start else batches == {TILE}
+    assert share(leaves=False) > 0.05 and share(leaves=True) > 0.45
 
 
-def test_questions_on_one_long_prefix_start_together():
+def test_requests_that_come_together_start_together():
     simulation, shared = Simulation(token_seconds=0.002), np.full(2000, 7, np.int32)
-    questions = [Sequence(Prompt.raw(np.append(shared, [end] * 30)), 100) for end in range(10, 20)]
-    for question in questions:
-        simulation.scheduler.submit(question)
+    questions = [simulation.submit(np.append(shared, [end] * 30), 100) for end in range(10, 20)]
     while not questions[-1].generated:
         simulation.step()
     assert questions[0].generated <= 7
 
 
-def test_a_long_prompt_that_came_with_a_stream_takes_small_chunks():
-    simulation = Simulation(token_seconds=0.05)
-    simulation.submit(10, 1000)
-    simulation.submit(5000)
-    loads = [simulation.step().load for _ in range(30)]
-    assert max(load.prompt_tokens for load in loads[1:]) == SLOW_CHUNK
-
-
-@pytest.mark.parametrize(("depth", "apart"), [(100, False), (MOST_FOREIGN_CELLS, True)])
+@pytest.mark.parametrize(("depth", "apart"), [(100, False), (2000, True)])
 def test_a_prompt_takes_turns_with_streams_that_hold_many_cells(depth, apart):
-    simulation = Simulation(takes_turns=True)
-    streams = [simulation.submit(depth, 5000) for _ in range(2)]
-    while streams[-1].generated < 20:
-        simulation.step()
-    prompt, began, token_times, mixed = simulation.submit(3000), simulation.now, [], set()
+    simulation = Simulation(mixing_is_dear=True)
+    simulation.stream(depth)
+    prompt, mixed = simulation.submit(3000), set()
     while prompt.room:
         load = simulation.step().load
         mixed |= {bool(load.streams)} if load.prompt_tokens else set()
-        token_times += [simulation.now] if load.streams else []
     assert mixed == {not apart}
-    assert max(np.diff([began, *token_times])) < 0.12
 
 
 async def test_a_real_engine_on_the_cpu_takes_turns(tiny_model, monkeypatch):
@@ -161,7 +176,7 @@ async def test_a_real_engine_on_the_cpu_takes_turns(tiny_model, monkeypatch):
     monkeypatch.setattr(LlamaBackend, "step", step)
     async with (
         killcord.open_engine(tiny_model("tiny-llama"), drafts=False) as engine,
-        engine.complete("a" * (MOST_FOREIGN_CELLS + 1), ignore_eos=True, max_tokens=7000) as stream,
+        engine.complete("a" * 1500, ignore_eos=True, max_tokens=7000) as stream,
     ):
         await stream.receive()
         batches.clear()
@@ -172,14 +187,10 @@ async def test_a_real_engine_on_the_cpu_takes_turns(tiny_model, monkeypatch):
 
 
 def test_a_prompt_joins_streams_whose_cells_it_shares():
-    simulation = Simulation(takes_turns=True)
-    shared = np.full(3 * MOST_FOREIGN_CELLS, 7, np.int32)
-    first, second = (Sequence(Prompt.raw(np.append(shared, [end] * 20)), 100) for end in (1, 2))
-    simulation.scheduler.submit(first)
-    while first.generated < 20:
-        simulation.step()
-    simulation.scheduler.submit(second)
-    assert [sequence for sequence, _ in simulation.step().work] == [first, second]
+    simulation, shared = Simulation(mixing_is_dear=True), np.full(3000, 7, np.int32)
+    first = simulation.stream(np.append(shared, [1] * 20))
+    second = simulation.submit(np.append(shared, [2] * 20))
+    assert list(simulation.step().work) == [first, second]
 
 
 def test_a_short_prompt_passes_more_long_ones_than_there_are_slots():
@@ -195,19 +206,19 @@ def test_a_short_prompt_passes_more_long_ones_than_there_are_slots():
 @pytest.mark.parametrize("short", [100, 600])
 def test_a_long_prompt_is_not_starved_by_a_flood_of_short_ones(slots, cells, short):
     def flood():
-        while len(simulation.scheduler.waiting) < 20:
+        while len(simulation.admission.waiting) < 20:
             simulation.submit(short, 3)
 
     simulation = Simulation(slots, cells)
     flood()
     simulation.step()
     steps = simulation.finish(simulation.submit(3000), flood)
-    assert steps < 20 * 3 + 3 * (MOST_PASSES + 1) * 3000 / TILE
+    assert steps < 20 * 3 + 12 * 3000 / 64
 
 
 def test_a_long_prompt_gets_its_turn_though_short_ones_use_up_the_prompts_share():
     def flood():
-        while len(simulation.scheduler.waiting) < 20:
+        while len(simulation.admission.waiting) < 20:
             simulation.submit(100)
 
     simulation = Simulation()
@@ -247,12 +258,12 @@ def test_whatever_arrives_and_leaves_all_the_rest_finishes(slots, arrivals):
             staying.append(sequence)
     for sequence in staying:
         simulation.finish(sequence)
-    assert simulation.scheduler.running == simulation.scheduler.waiting == []
+    assert simulation.admission.running == simulation.admission.waiting == []
     assert simulation.scheduler.cache.status().running_tokens == 0
 
 
 def test_noisy_small_steps_leave_the_forecast_for_a_large_one_near_the_truth():
-    chance, cost = random.Random(0), StepCost(0.001)
+    chance, cost = random.Random(0), StepCost(replace(SCRIPTED, guessed_token_seconds=0.001))
     small, large = Load(2, 500), Load(2, 500).with_prompt(0, 500)
     for step in range(3000):
         load = large if step < 20 and step % 2 else small
@@ -265,4 +276,14 @@ def test_a_stream_that_waits_for_its_grammar_keeps_the_steps_short():
     simulation.submit(10, 100)
     simulation.scheduler.commit(simulation.scheduler.plan(), 0.03, {})
     simulation.submit(5000)
-    assert max(simulation.step().load.tokens for _ in range(5)) <= 2 * TILE
+    for _ in range(5):
+        simulation.step()
+    assert max(simulation.durations) < 0.3
+
+
+def test_a_sequence_makes_no_move_that_its_table_lacks():
+    sequence = Sequence(Prompt.raw(np.zeros(3, np.int32)), 5)
+    for move in (sequence.pause, lambda: sequence.sample([1])):
+        with pytest.raises(KeyError):
+            move()
+    assert (sequence.state, sequence.length) == ("waiting", 3)

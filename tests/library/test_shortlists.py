@@ -7,7 +7,7 @@ import trio
 
 import killcord
 from killcord.backend.llama.loader import LlamaLoader
-from killcord.scheduling.shortlisting import PATIENCE
+from killcord.scheduling.tuning import SHORTLIST_PATIENCE as PATIENCE
 from killcord.testing import ScriptedBackend
 from support.engines import HI, collect, until
 

@@ -15,9 +15,9 @@ import trustme
 
 from killcord.testing import ScriptedBackend
 from killcord_server.http.access import Access
-from killcord_server.http.budget import Budget
 from killcord_server.http.routes import build_app
-from killcord_server.limits import Limits
+from killcord_server.http.uploads import UploadBudget
+from killcord_server.settings import Limits
 from support.clients import Http2, connect, http1_request, read_until
 from support.engines import HI, load, until, user
 from support.processes import SCRIPTED, server_process
@@ -29,7 +29,7 @@ STREAM = {"messages": HI, "stream": True}
 
 async def test_every_path_but_health_needs_a_key():
     async with serving(ScriptedBackend(), access=KEYS) as server:
-        rules = build_app(server.service, KEYS, Budget(0)).url_map.iter_rules()
+        rules = build_app(server.service, KEYS, UploadBudget(0)).url_map.iter_rules()
         paths = [("POST" if "POST" in rule.methods else "GET", rule.rule) for rule in rules]
         assert len(paths) > 15
         for method, path in [*paths, ("GET", "/nowhere")]:
@@ -246,7 +246,7 @@ async def test_tls_with_both_protocols_and_a_key_file_as_notepad_saves_it(tmp_pa
 
 
 async def test_at_the_connection_limit_idle_ones_give_way_and_then_the_next_gets_503():
-    async with serving(ScriptedBackend(step_seconds=0.01), Limits(connections=2)) as server:
+    async with serving(ScriptedBackend(step_seconds=0.01), Limits(max_connections=2)) as server:
         idle, busy = await connect(server.port), await connect(server.port)
         await busy.send_all(http1_request(CHAT, {"messages": HI}))
         await until(lambda: load(server.engine) == (1, 0))
@@ -269,3 +269,12 @@ async def test_nesting_is_limited_and_brackets_in_strings_do_not_count(depth, st
         await client.send_body(stream_id, body.replace('"HERE"', "[" * depth + "]" * depth).encode())
         answer = await client.answer(stream_id)
     assert (answer[0], "256 deep" in answer[1]) == (status, status == 400)
+
+
+async def test_of_two_valid_keys_in_one_request_the_operators_counts():
+    async with serving(
+        ScriptedBackend(), access=Access(keys=list("abcdefg"), operator_keys=["op"])
+    ) as server:
+        for key in "abcdefg":
+            headers = {"x-api-key": key, "authorization": "Bearer op"}
+            assert (await server.http.post("/models/unload", headers=headers)).status_code == 200

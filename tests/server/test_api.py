@@ -8,7 +8,7 @@ import pytest
 
 import killcord
 from killcord.testing import ScriptedBackend
-from killcord_server.limits import Limits
+from killcord_server.settings import Limits
 from support.engines import HI, Gate, user
 from support.serving import CHAT, events_of, serving
 

@@ -110,7 +110,7 @@ async def test_a_hang_up_stops_work_on_a_large_body(path, body, caplog):
         client = await Leaver.send(server.port, "fin", path, body)
         await until(is_offloading)
         await client.leave()
-        await until(lambda: not server.service.tickets and not is_offloading())
+        await until(lambda: not server.service.controls and not is_offloading())
     assert "outcome=cancelled cause=not_yet_queued" in caplog.text
 
 
@@ -226,3 +226,32 @@ def has_ended(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+async def test_decoding_many_floats_calls_back_so_that_it_can_be_left():
+    body = b'{"prompt": "x", "unknown": [%b1]}' % (b"1e308," * 2_000_000)
+    async with serving(ScriptedBackend("ok")) as server:
+        left = await server.http.post(COMPLETIONS, content=body, headers={"X-Request-Timeout": "0.1"})
+        assert left.status_code == 504 and not is_offloading()
+        assert (await server.http.post(COMPLETIONS, content=body)).status_code == 200
+        assert (
+            await server.http.post(COMPLETIONS, content=b'{"prompt": "x", "a": 1e999}')
+        ).status_code == 400
+
+
+async def test_json_inside_a_string_is_not_built_beyond_the_limits():
+    lists = '{"enum": [%s[]]}' % ("[]," * 600_000)
+    made = {"id": "1", "function": {"name": "f", "arguments": lists}}
+    async with serving(tool_backend("ok")) as server:
+        assert "the limit is" in (await server.chat(guided_json=lists)).json()["error"]["message"]
+        messages = [*HI, {"role": "assistant", "tool_calls": [made]}]
+        rendered = await server.http.post("/apply-template", json={"messages": messages})
+        assert "invalid_arguments" in rendered.json()["prompt"]
+
+
+async def test_loading_a_model_has_its_deadline():
+    async with serving(ScriptedBackend(), others={"other": ScriptedBackend()}) as server:
+        headers = {"X-Request-Timeout": "0.000001"}
+        assert (
+            await server.http.post("/models/load", json={"model": "other"}, headers=headers)
+        ).status_code == 504

@@ -12,7 +12,7 @@ import trio
 import trio.testing
 
 from killcord.testing import ScriptedBackend
-from killcord_server.limits import Limits
+from killcord_server.settings import Limits
 from support.clients import WAYS_TO_LEAVE, Http2, Leaver, connect, http1_request, vanish
 from support.engines import HI, Gate, assert_free, collect, load, until
 from support.serving import CHAT, ENDPOINTS, serving, streamed_text

@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import killcord
 from killcord.testing import ScriptedBackend
-from killcord_server.limits import Limits
+from killcord_server.settings import Limits
 from support.clients import connect, http1_request
 from support.engines import HI, Gate, assert_free, load, until
 from support.processes import REAL, SCRIPTED, server_process
@@ -90,7 +90,7 @@ async def test_metrics_follow_live_state():
         await server.chat(temperature=-1)
         async with server.http.stream("POST", CHAT, json=STREAM):
             during = await metrics()
-        await until(lambda: load(server.engine) == (0, 0) and not server.service.tickets)
+        await until(lambda: load(server.engine) == (0, 0) and not server.service.controls)
         after = await metrics()
     assert (during["running", None], after["running", None], after["waiting", None]) == (1, 0, 0)
     assert during["kv_running_tokens", None] > after["kv_running_tokens", None] == 0
@@ -136,7 +136,7 @@ async def test_a_model_that_fails_to_load_costs_the_others_nothing(tmp_path):
 
 async def test_an_idle_model_is_unloaded_but_not_under_a_request():
     backend = ScriptedBackend(step_seconds=0.01)
-    async with serving(backend, idle_seconds=0.2) as server:
+    async with serving(backend, Limits(idle_unload_seconds=0.2)) as server:
         assert (await server.chat(max_tokens=50)).json()["usage"]["completion_tokens"] == 50
         await until(lambda: backend.closed)
         assert (await server.http.get("/health")).status_code == 200

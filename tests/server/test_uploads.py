@@ -7,7 +7,7 @@ import pytest
 import trio
 
 from killcord.testing import ScriptedBackend
-from killcord_server.limits import Limits
+from killcord_server.settings import Limits
 from support.clients import Http2, connect, http1_request, read_until
 from support.engines import HI, Gate, load, until
 from support.serving import CHAT, serving

@@ -151,7 +151,7 @@ def with_token_lists(chance, leaves):
             return "/detokenize", {"tokens": [chance.randrange(49_000)] * count}
         case 1:
             return COMPLETIONS, {
-                "prompt": [chance.choice([[], {}, "", 0.5, [[]]])] * 2 * count,
+                "prompt": [chance.choice([[], {}, "", 0.5, 1e308, [[]]])] * 2 * count,
                 "max_tokens": 1,
             }
         case 2:

@@ -6,7 +6,7 @@ import threading
 import killcord
 from killcord.testing import ScriptedBackend
 from killcord.testing.vocabulary import TOOL_TEMPLATE
-from killcord_server import cli, startup
+from killcord_server import cli, serve_command
 
 BEHAVIOURS = {
     "babbles": lambda: ScriptedBackend(step_seconds=0.002, token_seconds=0.00001),
@@ -21,7 +21,9 @@ async def fetch(model, on_progress):
 
 
 if __name__ == "__main__":
-    startup.fetch_model = fetch
-    startup.open_engine = lambda local, **settings: killcord.open_engine(BEHAVIOURS[local.name](), **settings)
+    serve_command.fetch_model = fetch
+    serve_command.open_engine = lambda local, **settings: killcord.open_engine(
+        BEHAVIOURS[local.name](), **settings
+    )
     sys.argv[1:1] = ["serve"]
     cli.main()

@@ -1,7 +1,6 @@
 """A server on a loopback port, inside the test's own trio run."""
 
 import json
-import math
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
@@ -11,10 +10,9 @@ import trio
 
 import killcord
 from killcord.backend.protocol import Loader
-from killcord_server.http.listening import listen, url_of
 from killcord_server.http.service import Service
-from killcord_server.limits import Limits
-from killcord_server.server import open_service, serve
+from killcord_server.server import listen, open_service, serve, url_of
+from killcord_server.settings import Limits
 from support.engines import HI
 
 CHAT = "/v1/chat/completions"
@@ -48,9 +46,7 @@ class Server:
 
 
 @asynccontextmanager
-async def serving(
-    model, limits=None, *, others=None, access=None, tls=None, idle_seconds=math.inf, **settings
-):
+async def serving(model, limits=None, *, others=None, access=None, tls=None, **settings):
     """`others` maps more names to models, which are not loaded at the start."""
 
     def opener(source):
@@ -59,7 +55,7 @@ async def serving(
     limits = limits or Limits()
     name = "scripted" if isinstance(model, Loader) else (await killcord.fetch_model(model)).name
     openers = [(name, opener(source)) for name, source in {name: model, **(others or {})}.items()]
-    async with open_service(openers, limits, idle_seconds) as service, trio.open_nursery() as nursery:
+    async with open_service(openers, limits) as service, trio.open_nursery() as nursery:
         async with service.models.all[0].use() as engine:
             listeners = await listen("127.0.0.1", 0, limits)
         url, port = url_of(listeners[0], secure=bool(tls)), listeners[0].socket.getsockname()[1]

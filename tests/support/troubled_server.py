@@ -12,7 +12,7 @@ import threading
 
 import killcord
 from killcord.testing import ScriptedBackend
-from killcord_server import __main__, startup
+from killcord_server import __main__, serve_command
 from killcord_server.monitor import report
 
 
@@ -65,8 +65,8 @@ if __name__ == "__main__":
     backend = ScriptedBackend("ok")
     backend.load = troubled("load", backend.load)
     report.status = troubled("status", report.status)
-    startup.fetch_model = troubled("fetch", fetch)
-    startup.open_engine = lambda local, **settings: killcord.open_engine(backend, **settings)
+    serve_command.fetch_model = troubled("fetch", fetch)
+    serve_command.open_engine = lambda local, **settings: killcord.open_engine(backend, **settings)
     try:
         __main__.main()
     finally:

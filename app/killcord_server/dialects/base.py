@@ -1,16 +1,43 @@
 """What the HTTP layer needs from a dialect, and the reading of JSON that all dialects share."""
 
 import codecs
+import math
 import re
 import reprlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 import msgspec
 
 from killcord import Event, InvalidRequest, Request, Result, Sampling
-from killcord_server.dialects.names import ClientNames
+
+
+class ClientNames(dict[str, str]):
+    """The library refuses a request by its own names. A client is told the ones that it wrote.
+
+    A place in the library's request, such as `tools[0].parameters` -> that place in the client's.
+    """
+
+    @contextmanager
+    def in_refusals(self) -> Iterator[None]:
+        try:
+            yield
+        except InvalidRequest as error:
+            if error.field is None:
+                raise
+            name, message = self._name_of(error.field), str(error)
+            if message.startswith(error.field):
+                message = name + message.removeprefix(error.field)
+            raise type(error)(message, name) from None
+
+    def _name_of(self, place: str) -> str:
+        """The longest known start of the place is replaced."""
+        ends = [step.start() for step in re.finditer(r"[.\[]|$", place)]
+        known = next((place[:end] for end in reversed(ends) if place[:end] in self), None)
+        return place if known is None else self[known] + place.removeprefix(known)
+
 
 JSON = dict[str, Any]
 # Fields that we know but cannot honour, each with the values that ask for nothing.
@@ -71,8 +98,23 @@ class Dialect(Protocol):
 
 
 def read_body(data: bytes, shape: type[_Shape], unsupported: Unsupported) -> _Shape:
+    return read_as(read_fields(data, unsupported), shape, "")
+
+
+def decode_object(data: bytes | str) -> JSON:
+    """msgspec takes microseconds for some floats, and no other thread runs until it calls back."""
+    return msgspec.json.Decoder(JSON, float_hook=_finite).decode(data)
+
+
+def _finite(spelling: str) -> float:
+    if math.isinf(number := float(spelling)):
+        raise msgspec.DecodeError("a number is out of range")
+    return number
+
+
+def read_fields(data: bytes, unsupported: Unsupported) -> JSON:
     try:
-        fields = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=dict[str, Any])
+        fields = decode_object(data.removeprefix(codecs.BOM_UTF8))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InvalidRequest(f"the body is not a JSON object in UTF-8: {error}") from None
     except RecursionError:
@@ -80,7 +122,7 @@ def read_body(data: bytes, shape: type[_Shape], unsupported: Unsupported) -> _Sh
     for name, harmless in unsupported.items():
         if fields.get(name) is not None and fields[name] not in harmless:
             raise refusal(name, "is not supported")
-    return read_as(fields, shape, "")
+    return fields
 
 
 def read_as(value: object, shape: type[_Shape], place: str) -> _Shape:

@@ -14,14 +14,13 @@ from killcord_server.dialects.base import (
     Stamp,
     Unsupported,
     read_as,
-    read_body,
     refusal,
     unsupported_type,
 )
-from killcord_server.dialects.options import UNSUPPORTED, ChatBody
+from killcord_server.dialects.options import ChatBody
 from killcord_server.dialects.toolbox import Function, Toolbox
 
-_UNSUPPORTED: Unsupported = UNSUPPORTED | {
+_UNSUPPORTED: Unsupported = {
     "functions": [[]],
     "function_call": ["none", "auto"],
     "modalities": [["text"]],
@@ -33,7 +32,7 @@ _UNSUPPORTED: Unsupported = UNSUPPORTED | {
 }
 
 
-class _Body(ChatBody, kw_only=True):
+class _ChatCompletionsBody(ChatBody, kw_only=True):
     messages: list[Any]
     n: int = 1
     stream_options: openai.StreamOptions = openai.StreamOptions()
@@ -52,25 +51,24 @@ class _Body(ChatBody, kw_only=True):
     }
 
 
-class _Allowed(msgspec.Struct):
+class _AllowedTools(msgspec.Struct):
     mode: Literal["auto", "required"]
     tools: list[JSON]
 
 
 def read(data: bytes) -> Call:
-    body = read_body(data, _Body, _UNSUPPORTED)
+    body, options = _ChatCompletionsBody.read(data, _UNSUPPORTED)
     if body.top_logprobs and not body.logprobs:
         raise refusal("top_logprobs", "needs logprobs to be true")
     if body.add_generation_prompt == body.continue_final_message:
         raise refusal("add_generation_prompt", "must be the opposite of continue_final_message, or left out")
-    options = body.options()
     options.set("logprobs", body.top_logprobs if body.logprobs else None, "top_logprobs")
     options.set_effort(body.reasoning_effort, "reasoning_effort")
     _read_tools(body).put_into(options)
-    return Call([options.chat()], body.stream, partial(_Encoder, body), body.model, options.names)
+    return Call([options.chat()], body.stream, partial(_ChatEncoder, body), body.model, options.names)
 
 
-def _read_tools(body: _Body) -> Toolbox:
+def _read_tools(body: _ChatCompletionsBody) -> Toolbox:
     toolbox = Toolbox()
     for index, tool in enumerate(body.tools):
         toolbox.add(_function(tool, f"tools[{index}]").tool(), f"tools[{index}].function")
@@ -78,7 +76,7 @@ def _read_tools(body: _Body) -> Toolbox:
         toolbox.choice = body.tool_choice
     elif body.tool_choice.get("type") == "allowed_tools":
         place = "tool_choice.allowed_tools"
-        allowed = read_as(body.tool_choice.get("allowed_tools"), _Allowed, place)
+        allowed = read_as(body.tool_choice.get("allowed_tools"), _AllowedTools, place)
         names = [_function(tool, f"{place}.tools[{index}]").name for index, tool in enumerate(allowed.tools)]
         toolbox.allow(names, allowed.mode)
     else:
@@ -92,12 +90,12 @@ def _function(tool: JSON, place: str) -> Function:
     return read_as(tool.get("function"), Function, f"{place}.function")
 
 
-class _Encoder(openai.CompletionEncoder):
+class _ChatEncoder(openai.CompletionEncoder):
     id_prefix = "chatcmpl-"
     chunk_object = "chat.completion.chunk"
     whole_object = "chat.completion"
 
-    def __init__(self, body: _Body, stamp: Stamp) -> None:
+    def __init__(self, body: _ChatCompletionsBody, stamp: Stamp) -> None:
         super().__init__(body.n, body.stream_options, body.logprobs, stamp)
         self._unopened = range(body.n)
 

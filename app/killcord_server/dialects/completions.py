@@ -7,16 +7,16 @@ from typing import Any
 
 from killcord import Choice, CompletionRequest, Event, InvalidRequest, Logprob, Text
 from killcord_server.dialects import openai
-from killcord_server.dialects.base import JSON, Call, Stamp, Unsupported, read_body
+from killcord_server.dialects.base import JSON, Call, Stamp, Unsupported
 from killcord_server.dialects.encoding import LazyList
-from killcord_server.dialects.options import UNSUPPORTED, Body
+from killcord_server.dialects.options import CommonBody
 
 MAX_CHOICES = 2048  # prompts times n
 
-_UNSUPPORTED: Unsupported = UNSUPPORTED | {"echo": [False], "suffix": [""], "prompt_logprobs": []}
+_UNSUPPORTED: Unsupported = {"echo": [False], "suffix": [""], "prompt_logprobs": []}
 
 
-class _Body(Body, kw_only=True):
+class _CompletionsBody(CommonBody, kw_only=True):
     prompt: str | list[Any]
     logprobs: int | None = None
     n: int = 1
@@ -25,7 +25,7 @@ class _Body(Body, kw_only=True):
 
 
 def read(data: bytes) -> Call:
-    body = read_body(data, _Body, _UNSUPPORTED)
+    body, options = _CompletionsBody.read(data, _UNSUPPORTED)
     if body.best_of not in (1, body.n):
         raise InvalidRequest("best_of is not supported, unless it equals n", "best_of")
     if body.prompt == []:
@@ -36,18 +36,17 @@ def read(data: bytes) -> Call:
         raise InvalidRequest(
             f"{len(prompts)} prompts with n={body.n} are over {MAX_CHOICES} choices", "prompt"
         )
-    options = body.options()
     with options.names.in_refusals():
         first = CompletionRequest(prompts[0], n=body.n, logprobs=body.logprobs, **options.values)
     requests = [first, *map(first.with_prompt, prompts[1:])]
-    return Call(requests, body.stream, partial(_Encoder, body), body.model, options.names)
+    return Call(requests, body.stream, partial(_TextEncoder, body), body.model, options.names)
 
 
-class _Encoder(openai.CompletionEncoder):
+class _TextEncoder(openai.CompletionEncoder):
     id_prefix = "cmpl-"
     chunk_object = whole_object = "text_completion"
 
-    def __init__(self, body: _Body, stamp: Stamp) -> None:
+    def __init__(self, body: _CompletionsBody, stamp: Stamp) -> None:
         super().__init__(body.n, body.stream_options, body.logprobs is not None, stamp)
         self._characters = Counter[int]()
 

@@ -12,7 +12,7 @@ from killcord_server.dialects.encoding import LazyList
 MAX_INPUTS = 2048
 
 
-class Body(msgspec.Struct):
+class EmbeddingsBody(msgspec.Struct):
     input: str | list[Any]
     model: str | None = None
     encoding_format: Literal["float", "base64"] = "float"
@@ -25,8 +25,8 @@ class Body(msgspec.Struct):
         return [self.input] if is_one else list(self.input)
 
 
-def read(data: bytes) -> Body:
-    body = read_body(data, Body, {"truncate_prompt_tokens": []})
+def read(data: bytes) -> EmbeddingsBody:
+    body = read_body(data, EmbeddingsBody, {"truncate_prompt_tokens": []})
     if not body.input:
         raise InvalidRequest("input is empty", "input")
     if len(body.inputs) > MAX_INPUTS:
@@ -34,7 +34,7 @@ def read(data: bytes) -> Body:
     return body
 
 
-def check(body: Body, info: EngineInfo) -> None:
+def check(body: EmbeddingsBody, info: EngineInfo) -> None:
     if info.dimensions is None:
         return  # The engine refuses it for a better reason.
     # Only models that were trained for it keep their meaning when cut short, and a GGUF does not say.
@@ -56,7 +56,7 @@ def _is_wrapped(ids: list[Any], info: EngineInfo) -> bool:
     return bool(opening and closing) and ids[: len(opening)] == opening and ids[-len(closing) :] == closing
 
 
-def reply(body: Body, model: str, result: Embeddings) -> object:
+def reply(body: EmbeddingsBody, model: str, result: Embeddings) -> object:
     def described(index: int) -> object:
         row = result.vectors[index]
         vector = (

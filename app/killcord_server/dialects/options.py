@@ -1,16 +1,16 @@
 """The fields that every endpoint takes, in any of the spellings of OpenAI, llama-server and vLLM."""
 
-from typing import ClassVar
+from dataclasses import fields
+from typing import ClassVar, Self
 
 import msgspec
 
-from killcord import ChatRequest, Output
-from killcord_server.dialects.base import JSON, Unsupported, refusal
-from killcord_server.dialects.names import ClientNames
+from killcord import ChatRequest, Output, Request
+from killcord_server.dialects.base import JSON, ClientNames, Unsupported, read_as, read_fields, refusal
 from killcord_server.dialects.outputs import OutputFields
 
 # Fields of llama-server and vLLM that would change the output, with the values that would not.
-UNSUPPORTED: Unsupported = {
+_NOWHERE_SUPPORTED: Unsupported = {
     "grammar": [""],
     "guided_grammar": [],
     "bad_words": [[]],
@@ -64,41 +64,34 @@ class Options:
             return ChatRequest(**self.values)
 
 
-class Body(OutputFields, kw_only=True):
+class CommonBody(OutputFields, kw_only=True):
     model: str | None = None
     stream: bool = False
-    max_completion_tokens: int | None = None
-    max_tokens: int | None = None
-    n_predict: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repeat_penalty: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
-    seed: int | None = None
-    stop: str | list[str] | None = None
-    ignore_eos: bool = False
-    cache_salt: str | None = None
+    logit_bias: dict[int, float] | None = None  # whose keys JSON has as strings
     cache_prompt: bool = True
 
     # The library's options, each with the fields that can set it, the one that wins first.
     spellings: ClassVar[dict[str, tuple[str, ...]]] = {
+        option.name: (option.name,) for option in fields(Request)
+    } | {
         "max_tokens": ("max_completion_tokens", "max_tokens", "n_predict"),
         "namespace": ("cache_salt",),
         "repeat_penalty": ("repeat_penalty", "repetition_penalty"),
-        **{name: (name,) for name in ("temperature", "top_k", "top_p", "min_p", "seed", "logit_bias")},
-        **{name: (name,) for name in ("presence_penalty", "frequency_penalty", "stop", "ignore_eos")},
+        **dict.fromkeys(("n", "logprobs", "output"), ()),  # which each API has in a form of its own
     }
 
-    def options(self) -> Options:
+    @classmethod
+    def read(cls, data: bytes, unsupported: Unsupported) -> tuple[Self, Options]:
+        given = read_fields(data, _NOWHERE_SUPPORTED | unsupported)
+        body = read_as(given, cls, "")
+        return body, body._options(given)
+
+    def _options(self, given: JSON) -> Options:
+        """The library checks their values."""
         options = Options()
         for option, names in self.spellings.items():
             for name in reversed(names):
-                options.set(option, getattr(self, name), name)
+                options.set(option, getattr(self, name, given.get(name)), name)
         if not self.cache_prompt:
             options.values["namespace"] = None
         for name, output in self.outputs():
@@ -106,18 +99,15 @@ class Body(OutputFields, kw_only=True):
         return options
 
 
-class ChatBody(Body, kw_only=True):
+class ChatBody(CommonBody, kw_only=True):
     chat_template_kwargs: JSON = msgspec.field(default_factory=dict)
-    reasoning_budget_tokens: int | None = None
-    thinking_budget_tokens: int | None = None
-    thinking_token_budget: int | None = None
 
-    spellings: ClassVar[dict[str, tuple[str, ...]]] = Body.spellings | {
+    spellings: ClassVar[dict[str, tuple[str, ...]]] = CommonBody.spellings | {
         "reasoning_budget": ("reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget")
     }
 
-    def options(self) -> Options:
-        options = super().options()
+    def _options(self, given: JSON) -> Options:
+        options = super()._options(given)
         others = dict(self.chat_template_kwargs)
         # These two are more than variables: the engine has to know whether a reply opens with reasoning.
         options.set_effort(others.pop("reasoning_effort", None), "chat_template_kwargs.reasoning_effort")

@@ -5,16 +5,18 @@ from collections.abc import Iterator
 import msgspec
 
 from killcord import JsonObject, JsonSchema, OneOf, Output, Regex
-from killcord_server.dialects.base import JSON, read_as, refusal, unsupported_type
+from killcord_server.dialects.base import JSON, decode_object, read_as, refusal, unsupported_type
+
+_LONGEST_TEXT = 2**20  # of a schema in a string: the library's limit, with room for whitespace
 
 
-class _Named(msgspec.Struct):
+class _WithSchema(msgspec.Struct):
     schema: JSON | None = None
 
 
-class _Format(_Named, kw_only=True):
+class _Format(_WithSchema, kw_only=True):
     type: str
-    json_schema: _Named | None = None
+    json_schema: _WithSchema | None = None
 
 
 class _Structured(msgspec.Struct):
@@ -68,8 +70,10 @@ def _guided(
     prefix: str, schema: JSON | str | None, regex: str | None, choice: list[str] | None
 ) -> Iterator[tuple[str, Output]]:
     if isinstance(schema, str):
+        if len(schema) > _LONGEST_TEXT:
+            raise refusal(prefix + "json", f"has {len(schema)} characters; the limit is {_LONGEST_TEXT}")
         try:
-            schema = msgspec.json.decode(schema, type=JSON)
+            schema = decode_object(schema)
         except (msgspec.DecodeError, RecursionError) as error:
             raise refusal(prefix + "json", f"is not a JSON object: {error}") from None
     if schema is not None:

@@ -1,5 +1,6 @@
 """Gathers the blocks and items of an API into the turns that a chat template expects."""
 
+import base64
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -68,3 +69,20 @@ class Transcript:
             options.names[f"messages[{index}]"] = turn.place
             for number, (_, place) in enumerate(turn.calls):
                 options.names[f"messages[{index}].tool_calls[{number}]"] = place
+
+
+_PREFIX = "killcord."
+
+
+def seal(reasoning: str) -> str:
+    return _PREFIX + base64.b64encode(reasoning.encode()).decode()
+
+
+def unseal(sealed: str) -> str:
+    """Empty for one that another server made: a conversation may have begun elsewhere."""
+    if not sealed.startswith(_PREFIX):
+        return ""
+    try:
+        return base64.b64decode(sealed.removeprefix(_PREFIX), validate=True).decode()
+    except ValueError:
+        return ""

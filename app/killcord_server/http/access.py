@@ -40,7 +40,7 @@ class Access:
         digests = [_digest(key) for key in offered if key]
         matches = [
             ours
-            for ours in map(_digest, self.all_keys)
+            for ours in map(_digest, (*self.operator_keys, *self.keys))
             for theirs in digests
             if hmac.compare_digest(ours, theirs)
         ]

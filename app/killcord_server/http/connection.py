@@ -20,9 +20,9 @@ from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.typing import AppWrapper, ConnectionState
 from hypercorn.utils import parse_socket_addr
 
-from killcord_server.http.budget import Budget, Share
 from killcord_server.http.protocols import HTTP1, HTTP2
-from killcord_server.limits import Limits
+from killcord_server.http.uploads import Share, UploadBudget
+from killcord_server.settings import Limits
 
 logger = logging.getLogger("killcord.http")
 
@@ -58,7 +58,7 @@ class Connection:
         config: Config,
         context: WorkerContext,
         limits: Limits,
-        budget: Budget,
+        budget: UploadBudget,
     ) -> None:
         self._tcp = stream
         self._stream = trio.SSLStream(stream, tls, server_side=True, https_compatible=True) if tls else stream

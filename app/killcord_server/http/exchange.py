@@ -11,10 +11,9 @@ from quart import Response, request
 from quart.utils import encode_headers
 from quart_trio.asgi import TrioASGIHTTPConnection
 
-from killcord_server.http.body import Body
-from killcord_server.http.budget import Budget
-from killcord_server.http.tickets import Ticket
-from killcord_server.limits import Limits
+from killcord_server.http.control import RequestControl
+from killcord_server.http.uploads import Upload, UploadBudget
+from killcord_server.settings import Limits
 
 _KEY = "killcord.lifetime"
 _BEFORE_PATH = re.compile(r"^(https?://[^/]*)?/?", re.IGNORECASE)
@@ -27,8 +26,8 @@ class Lifetime:
 
     resources: AsyncExitStack
     nursery: trio.Nursery
-    ticket: Ticket
-    body: Body
+    control: RequestControl
+    body: Upload
 
 
 def lifetime() -> Lifetime:
@@ -36,7 +35,7 @@ def lifetime() -> Lifetime:
 
 
 class Exchange(TrioASGIHTTPConnection):
-    def __init__(self, limits: Limits, budget: Budget, *arguments: Any) -> None:
+    def __init__(self, limits: Limits, budget: UploadBudget, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._limits = limits
         self._budget = budget
@@ -45,33 +44,33 @@ class Exchange(TrioASGIHTTPConnection):
         # Quart fails on a target with an empty path or a malformed host, outside any error handler.
         self.scope["path"] = "/" + _BEFORE_PATH.sub("", self.scope["path"])
         incoming = self._create_request_from_scope(send)
-        body = Body(incoming.content_length or 0, self._limits, self._budget)
+        body = Upload(incoming.content_length or 0, self._limits, self._budget)
         work = trio.CancelScope()
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._listen, body, receive, work)
             with work:
                 async with AsyncExitStack() as resources:
                     resources.callback(body.release)
-                    life = Lifetime(resources, nursery, Ticket(incoming.headers), body)
+                    life = Lifetime(resources, nursery, RequestControl(incoming.headers), body)
                     cast("dict[str, object]", incoming.scope)[_KEY] = life
                     response = await self.app.handle_request(incoming)
                     assert isinstance(response, Response)
                     body.release_unless_taken()  # or a client with no key could hold it, by not reading
-                    await self._respond(response, life.ticket, send)
+                    await self._respond(response, life.control, send)
             # Outside `work`, since hypercorn answers the last message with a disconnect. Cancelled by
             # that, it would never ready the connection for the next request.
             if not work.cancel_called:
                 await send({"type": "http.response.body", "body": b"", "more_body": False})
             nursery.cancel_scope.cancel()
 
-    async def _listen(self, body: Body, receive: ASGIReceiveCallable, work: trio.CancelScope) -> None:
+    async def _listen(self, body: Upload, receive: ASGIReceiveCallable, work: trio.CancelScope) -> None:
         while (message := await receive())["type"] == "http.request":
             body.add(message["body"], last=not message["more_body"])
         work.cancel()
 
-    async def _respond(self, response: Response, ticket: Ticket, send: ASGISendCallable) -> None:
+    async def _respond(self, response: Response, control: RequestControl, send: ASGISendCallable) -> None:
         # OpenAI's clients read the first, and Anthropic's the second.
-        response.headers["X-Request-Id"] = response.headers["Request-Id"] = ticket.id
+        response.headers["X-Request-Id"] = response.headers["Request-Id"] = control.id
         headers = encode_headers(response.headers)
         await send({"type": "http.response.start", "status": response.status_code, "headers": headers})
         async with response.response as body:

@@ -24,15 +24,15 @@ class ModelRoutes:
 
     async def generate(self, read: Callable[[bytes], Call]) -> Response:
         life, service = lifetime(), self._service
-        ticket = life.ticket
+        control = life.control
         with self._computing():
             call = await service.read(read)
             name, engine = await service.engine(call.model)
-            scope = engine.group(call.requests, id=ticket.id, owner=ticket.owner)
+            scope = engine.group(call.requests, id=control.id, owner=control.owner)
             with call.names.in_refusals():
-                group = ticket.accepted = await life.resources.enter_async_context(scope)
+                group = control.accepted = await life.resources.enter_async_context(scope)
             sampling = engine.info.sampling.of(call.requests[0])
-            encoder = call.encoder(Stamp(ticket.id, name, int(time.time()), group.prompt_tokens, sampling))
+            encoder = call.encoder(Stamp(control.id, name, int(time.time()), group.prompt_tokens, sampling))
             if call.streamed:
                 return await stream(group, encoder, service.limits.keep_alive_seconds)
             return json_response(encoder.whole(await group.collect()))
@@ -43,8 +43,8 @@ class ModelRoutes:
             body = await self._service.read(embeddings.read)
             name, engine = await self._service.engine(body.model)
             embeddings.check(body, engine.info)
-            scope = engine.embedding(body.inputs, id=life.ticket.id)
-            group = life.ticket.accepted = await life.resources.enter_async_context(scope)
+            scope = engine.embedding(body.inputs, id=life.control.id)
+            group = life.control.accepted = await life.resources.enter_async_context(scope)
             result = await group.collect()
         return json_response(embeddings.reply(body, name, result))
 
@@ -89,12 +89,11 @@ class ModelRoutes:
     def _computing(self) -> Iterator[None]:
         """Makes the request one that can be cancelled by id, can time out, and is waited for in a drain."""
         life, service = lifetime(), self._service
-        service.tickets.add(life.ticket)
-        life.resources.callback(service.close, life.ticket)
-        with life.ticket.stoppable(life.nursery):
+        life.resources.enter_context(service.tracking(life.control))
+        with life.control.stoppable(life.nursery):
             try:
                 yield
             except trio.Cancelled:
-                if not life.ticket.accepted:
-                    service.note("cancelled", life.ticket.cause or "not_yet_queued")
+                if not life.control.accepted:
+                    service.note("cancelled", life.control.cause or "not_yet_queued")
                 raise

@@ -13,10 +13,10 @@ from killcord_server.http.access import Access
 from killcord_server.http.exchange import lifetime
 from killcord_server.http.service import Service
 from killcord_server.http.streaming import json_response
-from killcord_server.monitor import page, report
+from killcord_server.monitor import report
 
 
-class _Named(msgspec.Struct):
+class _ModelChoice(msgspec.Struct):
     model: str | None = None
 
 
@@ -25,7 +25,7 @@ class OperatorRoutes:
         self._access = access
         self._service = service
         self._models = service.models
-        self._page = page.load()
+        self._page = report.load_page()
 
     async def health(self) -> Response:
         if problem := self._problem():
@@ -51,12 +51,13 @@ class OperatorRoutes:
         return json_response(_card(self._models.pick(name)))
 
     async def load(self) -> Response:
-        model = await self._named()
-        await self._service.use(model)
+        with lifetime().control.stoppable(lifetime().nursery):
+            model = await self._named()
+            await self._service.use(model)
         return json_response({"model": model.name, "state": "loaded"})
 
     async def unload(self) -> Response:
-        if not self._access.is_operator(lifetime().ticket.owner):
+        if not self._access.is_operator(lifetime().control.owner):
             raise Forbidden(
                 "unloading ends other keys' requests, so it needs a key that the server was given "
                 "with --operator-key or --operator-key-file"
@@ -66,20 +67,20 @@ class OperatorRoutes:
         return json_response({"model": model.name, "state": "unloaded"})
 
     async def cancel(self, name: str) -> Response:
-        owner = lifetime().ticket.owner
-        named = [ticket for ticket in self._service.tickets if ticket.answers_to(name)]
+        owner = lifetime().control.owner
+        named = [control for control in self._service.controls if control.answers_to(name)]
         # Clients choose ids, so an operator's own request may share one with others'.
-        tickets = [ticket for ticket in named if ticket.owner == owner]
-        if not tickets and self._access.is_operator(owner):
-            tickets = named
-        if not tickets:
+        controls = [control for control in named if control.owner == owner]
+        if not controls and self._access.is_operator(owner):
+            controls = named
+        if not controls:
             raise NotFound("you have no open request with this id")
-        for ticket in tickets:
-            ticket.stop("by_id")
+        for control in controls:
+            control.stop("by_id")
         return json_response({"id": name, "cancelled": True})
 
     async def _named(self) -> HostedModel:
-        body = await self._service.read(lambda data: read_body(data or b"{}", _Named, {}))
+        body = await self._service.read(lambda data: read_body(data or b"{}", _ModelChoice, {}))
         return self._models.named(body.model)
 
     def _problem(self) -> str | None:

@@ -13,13 +13,13 @@ from werkzeug.routing import MapAdapter
 from killcord import ReplyCancelled
 from killcord_server.dialects import endpoints
 from killcord_server.http.access import Access
-from killcord_server.http.budget import Budget
 from killcord_server.http.exchange import Exchange, lifetime
 from killcord_server.http.failures import reported
 from killcord_server.http.model_routes import ModelRoutes
 from killcord_server.http.operator_routes import OperatorRoutes
 from killcord_server.http.service import Service
 from killcord_server.http.streaming import json_response
+from killcord_server.http.uploads import UploadBudget
 
 _RETRY_AFTER_SECONDS = "1"
 
@@ -34,7 +34,7 @@ class _App(QuartTrio):
         return self.url_map.bind("", default_method=request.method, path_info=request.path)
 
 
-def build_app(service: Service, access: Access, budget: Budget) -> QuartTrio:
+def build_app(service: Service, access: Access, budget: UploadBudget) -> QuartTrio:
     model, operator = ModelRoutes(service), OperatorRoutes(service, access)
     posts: Views = {
         path: partial(model.generate, dialect.read) for path, dialect in endpoints.ENDPOINTS.items()
@@ -72,7 +72,7 @@ def build_app(service: Service, access: Access, budget: Budget) -> QuartTrio:
         if request.method == "OPTIONS":  # A browser sends its preflight without the key.
             access.check_origin(request)
         elif request.path != "/health":
-            lifetime().ticket.owner = access.owner(request)
+            lifetime().control.owner = access.owner(request)
 
     @app.after_request
     async def share(response: Response) -> Response:
@@ -84,7 +84,7 @@ def build_app(service: Service, access: Access, budget: Budget) -> QuartTrio:
 
 async def _error_response(service: Service, error: Exception) -> Response:
     failure = reported(error)
-    if request.method == "POST" and not (lifetime().ticket.accepted or isinstance(error, ReplyCancelled)):
+    if request.method == "POST" and not (lifetime().control.accepted or isinstance(error, ReplyCancelled)):
         service.note("refused", failure.code, f" status={failure.status}")
     response = json_response(endpoints.error_body(request.path, failure), failure.status)
     if failure.status in (429, 503):

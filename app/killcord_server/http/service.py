@@ -1,19 +1,20 @@
 """What the routes share."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-import trio
+from trio_util import AsyncValue
 
 from killcord import Engine, EngineUnavailable, Offloader
 from killcord_server.hosting import HostedModel, Models
+from killcord_server.http.control import RequestControl
 from killcord_server.http.exchange import lifetime
 from killcord_server.http.json_limits import check_json
-from killcord_server.http.tickets import Ticket
-from killcord_server.limits import Limits
 from killcord_server.monitor.metrics import Metrics
+from killcord_server.settings import Limits
 
 logger = logging.getLogger("killcord.request")
 
@@ -27,8 +28,10 @@ class Service:
     metrics: Metrics
     limits: Limits
     draining: bool = False
-    tickets: set[Ticket] = field(default_factory=set)  # of the requests that compute, while they last
-    request_ended: trio.Event = field(default_factory=trio.Event)
+    controls: set[RequestControl] = field(
+        default_factory=set
+    )  # of the requests that compute, while they last
+    busy: AsyncValue[bool] = field(default_factory=lambda: AsyncValue(False))  # whether there are any
 
     def __post_init__(self) -> None:
         self._parsing = Offloader()
@@ -49,17 +52,23 @@ class Service:
         return model.name, await self.use(model)
 
     async def use(self, model: HostedModel) -> Engine:
-        lifetime().ticket.model = model.name
+        lifetime().control.model = model.name
         if self.draining:
             raise EngineUnavailable("the server is stopping")
         return await lifetime().resources.enter_async_context(model.use())
 
-    def close(self, ticket: Ticket) -> None:
-        self.tickets.remove(ticket)
-        self.request_ended.set()
+    @contextmanager
+    def tracking(self, control: RequestControl) -> Iterator[None]:
+        self.controls.add(control)
+        self.busy.value = True
+        try:
+            yield
+        finally:
+            self.controls.remove(control)
+            self.busy.value = bool(self.controls)
 
     def note(self, outcome: str, cause: str, more: str = "") -> None:
         """For a request that the engine never accepted, and so will not log itself."""
-        ticket = lifetime().ticket
-        logger.info("id=%s outcome=%s cause=%s%s", ticket.id, outcome, cause, more)
-        self.metrics.count_request(ticket.model, outcome, cause)
+        control = lifetime().control
+        logger.info("id=%s outcome=%s cause=%s%s", control.id, outcome, cause, more)
+        self.metrics.count_request(control.model, outcome, cause)

@@ -1,8 +1,11 @@
 """The bodies of /status and /timeline."""
 
+import base64
+import hashlib
 import time
 from collections import Counter
-from dataclasses import asdict, fields
+from dataclasses import asdict, dataclass, fields
+from importlib.resources import files
 from typing import Any
 
 import msgspec
@@ -66,3 +69,26 @@ def _process() -> dict[str, int]:
         "descriptors": getattr(process, "num_handles" if psutil.WINDOWS else "num_fds")(),
         "resident_bytes": process.memory_info().rss,
     }
+
+
+@dataclass(frozen=True, slots=True)
+class Page:
+    html: str
+    headers: dict[str, str]
+
+
+def load_page() -> Page:
+    """One document, which may run only its own script and talk only to this server."""
+    html, script, style = (
+        (files(__package__) / f"page.{kind}").read_text(encoding="utf-8") for kind in ("html", "js", "css")
+    )
+    policy = (
+        f"default-src 'none'; script-src {_allowed(script)}; style-src {_allowed(style)}; "
+        "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    )
+    html = html.replace("<style>", f"<style>{style}").replace("<script>", f"<script>{script}")
+    return Page(html, {"Content-Security-Policy": policy, "X-Content-Type-Options": "nosniff"})
+
+
+def _allowed(source: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"

@@ -15,7 +15,7 @@ Logits = NDArray[np.float32]
 After = Literal["nothing", "marker", "text"]
 
 SHORTLIST = 128  # above the top-k that any common model recommends
-SMALLEST_CROWD = 9  # streams, for shortlists to pay
+CROWD = 9  # streams: from this many on, shortlists pay and drafts do not
 MOST_FILLERS = 3
 
 
@@ -76,6 +76,7 @@ class BackendInfo:
     spare_bytes: int  # of the machine's memory, with the model loaded
     chat_template: str | None
     guessed_token_seconds: float  # what a prompt token costs, until steps have been timed
+    tile: int = 1  # in smaller batches, attention takes a slower way
     embedding: Embedding | None = None
     mixing_is_dear: bool = False  # in a batch of unequal chunks, every token passes the cells of all
     shortlists: bool = False  # `shortlist` may be used

@@ -9,9 +9,8 @@ from collections.abc import Iterable
 from itertools import pairwise
 from operator import attrgetter
 
-from killcord.cache.entry import Entry
 from killcord.cache.operations import Checkpoint
-from killcord.cache.tree import Node, Tree
+from killcord.cache.tree import Entry, Node, Tree
 from killcord.values.sequence import Prompt
 
 NEAR = 16  # tokens that are cheaper to compute again than to stop for
@@ -23,11 +22,11 @@ _BRANCH_MARGIN = 64
 _MOST_HINTS = 16
 _STEPS_IN_A_STRETCH = 4
 
-Placed = tuple[Node[Entry], Checkpoint]
+Placed = tuple[Node, Checkpoint]
 
 
 class Checkpoints:
-    def __init__(self, tree: Tree[Entry], step: int, budget: int, counts: Counter[str]) -> None:
+    def __init__(self, tree: Tree, step: int, budget: int, counts: Counter[str]) -> None:
         self.bytes = 0
         self._tree = tree
         self._step = step
@@ -119,7 +118,7 @@ class Checkpoints:
         if self.bytes <= self._budget:
             return None
         worth: dict[Placed, float] = {}
-        latest: dict[Node[Entry] | None, int] = {None: 0}
+        latest: dict[Node | None, int] = {None: 0}
         for node in self._tree.nodes():
             latest[node] = latest[node.parent]
             for position, checkpoint in sorted(node.checkpoints.items()):

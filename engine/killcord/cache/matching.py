@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 
 from killcord.cache.checkpoints import NEAR, Checkpoints
-from killcord.cache.entry import Entry
 from killcord.cache.operations import Checkpoint
+from killcord.cache.tree import Entry
 from killcord.values.events import CacheMatch, CacheReport
 from killcord.values.sequence import Prompt
 
 
 @dataclass(frozen=True, slots=True)
-class Offer:
+class Match:
     """`length` tokens can be had from `source` now. If `leader` is about to compute more, it pays to wait."""
 
     overlaps: dict[Entry, int]
@@ -20,10 +20,15 @@ class Offer:
     leader: Entry | None
     promised: int
 
+    @property
+    def known(self) -> int:
+        """The most of it that was ever computed."""
+        return max((min(shared, other.reached) for other, shared in self.overlaps.items()), default=0)
 
-def make_offer(
+
+def best_match(
     entry: Entry, length: int, overlaps: dict[Entry, int], checkpoints: Checkpoints | None
-) -> Offer:
+) -> Match:
     limit = length - 1  # the last token is always computed, for its logits
     source, best = None, (0, True)
     leader, promised = None, 0
@@ -45,35 +50,30 @@ def make_offer(
     # A few tokens are not worth a wait, unless they are all there is: then a crowd of twins is waiting.
     if leader and promised - usable < (1 if overlaps[leader] >= length else NEAR):
         leader = None
-    return Offer(overlaps, usable, source if usable else None, checkpoint, leader, promised)
+    return Match(overlaps, usable, source if usable else None, checkpoint, leader, promised)
 
 
-def explain(offer: Offer, prompt: Prompt, step: int) -> tuple[CacheReport, bool]:
+def explain(match: Match, prompt: Prompt, step: int) -> tuple[CacheReport, bool]:
     """The report, and whether the prompt branched off the middle of a known one."""
-    reached = {other: min(shared, other.reached) for other, shared in offer.overlaps.items()}
-    known = max(reached.values(), default=0)
-    held = max((min(shared, other.held) for other, shared in offer.overlaps.items()), default=0)
-    closest = [other for other, shared in reached.items() if shared == known]
+    known = match.known
+    held = max((min(shared, other.held) for other, shared in match.overlaps.items()), default=0)
+    closest = [other for other, shared in match.overlaps.items() if min(shared, other.reached) == known]
     # Clients often replay a reply a little altered, so a branch inside one counts only if it is far in.
     in_prompt = all(known < other.reply_start for other in closest)
     branched = (
         known > 0
         and all(known < other.reached for other in closest)
-        and (in_prompt or known - offer.length >= step)
+        and (in_prompt or known - match.length >= step)
     )
 
-    match: CacheMatch
+    kind: CacheMatch
     if not known:
-        match = "cold"
+        kind = "cold"
     elif held < known:
-        match = "evicted"
+        kind = "evicted"
     elif known == len(prompt.tokens):
-        match = "whole"
+        kind = "whole"
     else:
-        match = "extended" if any(other.reached == known for other in closest) else "diverged"
-    token = held if match == "evicted" else known
-    return CacheReport(match, token, prompt.message_at(token)), branched
-
-
-def known_length(offer: Offer) -> int:
-    return max((min(shared, other.reached) for other, shared in offer.overlaps.items()), default=0)
+        kind = "extended" if any(other.reached == known for other in closest) else "diverged"
+    token = held if kind == "evicted" else known
+    return CacheReport(kind, token, prompt.message_at(token)), branched

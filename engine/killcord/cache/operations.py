@@ -1,7 +1,10 @@
 """What the cache asks of the backend's memory, as data. The worker carries them out in order."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
+
+from killcord.backend.protocol import Backend
 
 
 @dataclass(eq=False, slots=True)
@@ -42,3 +45,20 @@ class Clear(NamedTuple):
 
 
 Operation = Save | Fork | Forget | Cut | Clear
+
+
+def carry_out(
+    operations: Iterable[Operation], backend: Backend, on_saved: Callable[[Checkpoint, bytes], None]
+) -> None:
+    for operation in operations:
+        match operation:
+            case Save(sequence_id, checkpoint):
+                on_saved(checkpoint, backend.save(sequence_id))
+            case Fork(source, target, length, restored):
+                backend.fork(source, target, length, restored.state if restored else None)
+            case Forget(sequence_id):
+                backend.forget(sequence_id)
+            case Cut(sequence_id, length):
+                backend.cut(sequence_id, length)
+            case Clear():
+                backend.clear()

@@ -9,51 +9,40 @@ Between calls:
 
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable
-from dataclasses import dataclass
 
+from killcord.backend.protocol import BackendInfo
 from killcord.cache.checkpoints import Checkpoints
-from killcord.cache.entry import Entry
+from killcord.cache.eviction import IdleEntries
 from killcord.cache.ledger import Ledger
-from killcord.cache.matching import Offer, explain, known_length, make_offer
+from killcord.cache.matching import Match, best_match, explain
 from killcord.cache.operations import Checkpoint, Clear, Cut, Forget, Operation, Save
-from killcord.cache.shelf import Shelf
-from killcord.cache.tree import Tree
+from killcord.cache.tree import Entry, Tree
+from killcord.values.events import CacheReport
 from killcord.values.sequence import Sequence
+from killcord.values.settings import Settings
 from killcord.values.status import CacheStatus
 
+_MOST_BYTES = 8 * 2**30
 _WORTH_REUSING = 64  # a known prefix this long that is computed from its start is a full recomputation
 
 
-@dataclass(frozen=True, slots=True)
-class Memory:
-    """The backend's memory. `window` is 0 unless some layers see only that many tokens."""
-
-    cells: int
-    ids: int
-    needs_checkpoints: bool
-    window: int
-    checkpoint_step: int
-    checkpoint_bytes: int
-    can_fork: bool = True
-
-
 class PrefixCache:
-    def __init__(self, memory: Memory) -> None:
-        self.memory = memory
+    def __init__(self, model: BackendInfo, settings: Settings) -> None:
+        self.model = model
+        self._step = settings.checkpoint_step
+        budget = settings.checkpoint_bytes
+        self.checkpoint_bytes = min(model.spare_bytes // 4, _MOST_BYTES) if budget is None else budget
         self.counts = Counter[str]()
         self._now = 0  # counts admissions, which is all the time that eviction needs
         self._empty()
 
     def _empty(self) -> None:
-        memory = self.memory
-        self.tree = Tree[Entry]()
-        self.ledger = Ledger(memory.cells, memory.ids)
+        self.tree = Tree()
+        self.ledger = Ledger(self.model.kv_tokens, self.model.sequence_ids)
         self.checkpoints = None
-        if memory.needs_checkpoints and memory.can_fork:
-            self.checkpoints = Checkpoints(
-                self.tree, memory.checkpoint_step, memory.checkpoint_bytes, self.counts
-            )
-        self.shelf = Shelf(self.tree, self.ledger, self.checkpoints)
+        if self.model.needs_checkpoints and self.model.can_fork:
+            self.checkpoints = Checkpoints(self.tree, self._step, self.checkpoint_bytes, self.counts)
+        self.idle = IdleEntries(self.tree, self.ledger, self.checkpoints)
         self._entries: dict[Sequence, Entry] = {}
         self._running: dict[Entry, Sequence] = {}
 
@@ -67,28 +56,28 @@ class PrefixCache:
         for running, its_sequence in self._running.items():
             self.tree.extend(running, its_sequence.tokens)
         entry = self._entries[sequence] = Entry(sequence.arrival, sequence.prompt.reply_start)
-        self.tree.add(entry, sequence.namespace if self.memory.can_fork else entry, sequence.tokens)
+        self.tree.add(entry, sequence.namespace if self.model.can_fork else entry, sequence.tokens)
         if self.checkpoints:
             for other, shared in self.tree.overlaps(entry).items():
                 if other.state == "running" and shared > other.held:
                     self.checkpoints.want_branch(other, min(shared, sequence.length - 1), self._now)
 
-    def offer(self, sequence: Sequence) -> Offer:
+    def match(self, sequence: Sequence) -> Match:
         entry = self._entries[sequence]
-        return make_offer(entry, sequence.length, self.tree.overlaps(entry), self.checkpoints)
+        return best_match(entry, sequence.length, self.tree.overlaps(entry), self.checkpoints)
 
-    def leader_of(self, offer: Offer) -> Sequence | None:
-        return self._running[offer.leader] if offer.leader else None
+    def leader_of(self, match: Match) -> Sequence | None:
+        return self._running[match.leader] if match.leader else None
 
     def fits(
-        self, running: Collection[Sequence], newcomer: tuple[Sequence, Offer] | None = None, spare: int = 0
+        self, running: Collection[Sequence], newcomer: tuple[Sequence, Match] | None = None, spare: int = 0
     ) -> bool:
         """Whether all that these sequences want would fit, with everything else evicted."""
-        room = self.memory.cells - spare
+        room = self.model.kv_tokens - spare
         pending = {sequence: sequence.pending for sequence in running}
         if newcomer:
             pending[newcomer[0]] = newcomer[0].length - newcomer[1].length
-        wanted, window = sum(pending.values()), self.memory.window
+        wanted, window = sum(pending.values()), self.model.window
         # Window layers have a pool of their own, in which nothing is shared.
         if window and sum(min(sequence.length, window + more) for sequence, more in pending.items()) > room:
             return False
@@ -99,31 +88,31 @@ class PrefixCache:
             prefixes.setdefault(source.sequence_id, newcomer[1].length)
         return self.ledger.union(prefixes) + wanted <= room
 
-    def start(self, sequence: Sequence, offer: Offer) -> None:
+    def start(self, sequence: Sequence, match: Match) -> CacheReport:
         self._now += 1
         entry = self._entries[sequence]
-        source = offer.source.sequence_id if offer.source else None
-        entry.sequence_id = self.ledger.open(source, offer.length, offer.checkpoint)
+        source = match.source.sequence_id if match.source else None
+        entry.sequence_id = self.ledger.open(source, match.length, match.checkpoint)
         entry.state = "running"
-        entry.held = entry.reached = sequence.computed = offer.length
+        entry.held = entry.reached = match.length
         self._running[entry] = sequence
 
-        report, branched = explain(offer, sequence.prompt, self.memory.checkpoint_step)
-        known = known_length(offer)
-        if sequence.report is None:
-            sequence.report, sequence.cached = report, offer.length
+        report, branched = explain(match, sequence.prompt, self._step)
+        known = match.known
+        if sequence.state == "waiting":
             self.counts.update(
-                cached_tokens=offer.length, full_recomputations=not offer.length and known >= _WORTH_REUSING
+                cached_tokens=match.length, full_recomputations=not match.length and known >= _WORTH_REUSING
             )
-        if offer.checkpoint:
-            offer.checkpoint.used_at = self._now
+        if match.checkpoint:
+            match.checkpoint.used_at = self._now
             self.counts["checkpoints_restored"] += 1
         if self.checkpoints:
             branch = min(known, sequence.length - 1) if branched else None
             self.checkpoints.choose_stops(entry, sequence.prompt, branch, self._now)
-            for shared in sorted({n for other, n in offer.overlaps.items() if other.state == "waiting"}):
+            for shared in sorted({n for other, n in match.overlaps.items() if other.state == "waiting"}):
                 self.checkpoints.want_branch(entry, min(shared, sequence.length - 1), self._now)
-        self.shelf.make_room(0, self._now)
+        self.idle.make_room(0, self._now)
+        return report
 
     def id_of(self, sequence: Sequence) -> int:
         return self._entries[sequence].sequence_id
@@ -136,14 +125,14 @@ class PrefixCache:
         return min(self._entries[sequence].stops, default=sequence.length)
 
     def make_room(self, cells: int) -> None:
-        self.shelf.make_room(cells, self._now)
+        self.idle.make_room(cells, self._now)
 
-    def advance(self, sequence: Sequence, count: int, discarded: int = 0) -> None:
-        """`discarded` more tokens were computed, but were wrong guesses."""
+    def advance(self, sequence: Sequence, *, has_surplus: bool = False) -> None:
+        """Catch up with what the sequence has computed. A surplus is of wrong guesses beyond that."""
         entry = self._entries[sequence]
-        self.ledger.grow(entry.sequence_id, count)
-        entry.held = entry.reached = sequence.computed = sequence.computed + count
-        if discarded:
+        self.ledger.grow(entry.sequence_id, sequence.computed - entry.held)
+        entry.held = entry.reached = sequence.computed
+        if has_surplus:
             self.ledger.operations.append(Cut(entry.sequence_id, entry.held))
         if entry.stops:
             landmark = entry.stops.get(entry.held)
@@ -154,16 +143,15 @@ class PrefixCache:
     def leave(self, sequence: Sequence, *, keep: bool = True) -> None:
         """What the sequence has computed stays for others, unless it cannot be trusted."""
         entry = self._entries.pop(sequence)
-        sequence.computed = 0
         if self._running.pop(entry, None) is None:
             self.tree.remove(entry)
-        elif keep and entry.held and self.memory.can_fork:
+        elif keep and entry.held and self.model.can_fork:
             self.tree.extend(entry, sequence.tokens)
             entry.stops = {}
             self._checkpoint(entry, landmark=False)
-            self.shelf.park(entry, self._now)
+            self.idle.park(entry, self._now)
         else:
-            self.shelf.discard(entry)
+            self.idle.discard(entry)
 
     def forget_if_unused(self, namespace: Hashable) -> None:
         """For one that no later request can name. Pauses leave entries there."""
@@ -171,7 +159,7 @@ class PrefixCache:
         entries = [entry for child in root.children.values() for entry in child.entries] if root else []
         if all(entry.state in ("parked", "evicted") for entry in entries):
             for entry in entries:
-                self.shelf.discard(entry)
+                self.idle.discard(entry)
 
     def take_operations(self) -> list[Operation]:
         operations, self.ledger.operations = self.ledger.operations, []
@@ -185,14 +173,14 @@ class PrefixCache:
         assert self.checkpoints
         self.checkpoints.stored(checkpoint, state)
         while placed := self.checkpoints.over_budget(self._now):
-            self.shelf.evict_checkpoints([placed])
+            self.idle.evict_checkpoints([placed])
 
     def status(self) -> CacheStatus:
         running = self.cells_of(self._running.values())
         return CacheStatus(
             running_tokens=running,
             cached_tokens=self.ledger.used - running,
-            entries=len(self.shelf.parked),
+            entries=len(self.idle.parked),
             checkpoints=sum(len(node.checkpoints) for node in self.tree.nodes()),
             checkpoint_bytes=self.checkpoints.bytes if self.checkpoints else 0,
         )
@@ -201,4 +189,4 @@ class PrefixCache:
         if self.checkpoints:
             if checkpoint := self.checkpoints.make(entry, landmark, self._now):
                 self.ledger.operations.append(Save(entry.sequence_id, checkpoint))
-            self.shelf.evict_checkpoints(self.checkpoints.crowded(entry))
+            self.idle.evict_checkpoints(self.checkpoints.crowded(entry))

@@ -6,23 +6,35 @@ No node is without entries, and none could be joined with its only child.
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Literal
 
 import numpy as np
 
 from killcord.cache.operations import Checkpoint
 from killcord.values.sequence import Tokens
 
-Entry = TypeVar("Entry")
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    """What the cache knows of one sequence, from its arrival until some time after its eviction."""
+
+    arrival: int
+    reply_start: int  # where its prompt stops being what a follow-up would repeat
+    state: Literal["waiting", "running", "parked", "evicted"] = "waiting"
+    sequence_id: int = -1  # while it is running or parked
+    held: int = 0  # tokens whose cells it has
+    reached: int = 0  # the most that it ever had, which tells an evicted prefix from a new one
+    used_at: int = 0
+    stops: dict[int, bool] = field(default_factory=dict)  # checkpoints to make, and which are landmarks
 
 
 @dataclass(eq=False, slots=True)
-class Node(Generic[Entry]):
-    parent: "Node[Entry] | None"
+class Node:
+    parent: "Node | None"
     start: int
     tokens: Tokens
     entries: dict[Entry, None] = field(default_factory=dict)
-    children: "dict[int, Node[Entry]]" = field(default_factory=dict)
+    children: "dict[int, Node]" = field(default_factory=dict)
     checkpoints: dict[int, Checkpoint] = field(default_factory=dict)  # by position, in (start, end]
 
     @property
@@ -30,10 +42,10 @@ class Node(Generic[Entry]):
         return self.start + len(self.tokens)
 
 
-class Tree(Generic[Entry]):
+class Tree:
     def __init__(self) -> None:
-        self.roots: dict[Hashable, Node[Entry]] = {}  # one for each namespace, with no tokens
-        self._ends: dict[Entry, tuple[Hashable, Node[Entry]]] = {}
+        self.roots: dict[Hashable, Node] = {}  # one for each namespace, with no tokens
+        self._ends: dict[Entry, tuple[Hashable, Node]] = {}
 
     def add(self, entry: Entry, namespace: Hashable, tokens: Tokens) -> None:
         root = self.roots.setdefault(namespace, Node(None, 0, tokens[:0].copy()))
@@ -67,7 +79,7 @@ class Tree(Generic[Entry]):
         if not self.roots[namespace].children:
             del self.roots[namespace]
 
-    def path(self, entry: Entry) -> list[Node[Entry]]:
+    def path(self, entry: Entry) -> list[Node]:
         path = []
         _, node = self._ends[entry]
         while node.parent:
@@ -83,7 +95,7 @@ class Tree(Generic[Entry]):
         del lengths[entry]
         return lengths
 
-    def nodes(self) -> Iterator[Node[Entry]]:
+    def nodes(self) -> Iterator[Node]:
         """Each before its children."""
         stack = list(self.roots.values())
         while stack:
@@ -99,7 +111,7 @@ def _common_length(first: Tokens, second: Tokens) -> int:
     return index if differs[index] else length
 
 
-def _split(node: Node[Entry], length: int) -> Node[Entry]:
+def _split(node: Node, length: int) -> Node:
     """Put a new node above `node`, which stays the one that entries end at."""
     assert node.parent
     upper = Node(node.parent, node.start, node.tokens[:length].copy(), dict(node.entries))
@@ -110,7 +122,7 @@ def _split(node: Node[Entry], length: int) -> Node[Entry]:
     return upper
 
 
-def _join_with_child(node: Node[Entry]) -> None:
+def _join_with_child(node: Node) -> None:
     if node.parent and len(node.children) == 1:
         (child,) = node.children.values()
         if len(child.entries) == len(node.entries):

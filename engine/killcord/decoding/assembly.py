@@ -7,7 +7,7 @@ from killcord.backend.protocol import Tokenizer
 from killcord.decoding.sampler import Sample
 from killcord.decoding.stops import CycleWatch, StopStrings
 from killcord.parsing.parser import Parser
-from killcord.prompting.prepared import Prepared
+from killcord.prompting.prompts import Prepared
 from killcord.values.events import (
     Event,
     FinishCause,
@@ -33,9 +33,10 @@ class Assembler:
         sequence: Sequence,
     ) -> None:
         """`unique` is a string that no other choice has, from which the ids of calls are made."""
-        self.events: list[Event] = []
         self.tokens: list[int] = []
-        self.finished: Finished | None = None
+        self.cause: FinishCause | None = None  # once it is finished
+        self._events: list[Event] = []
+        self._has_spoken = False
         self._choice = choice
         self._tokenizer = tokenizer
         self._sequence = sequence
@@ -54,8 +55,21 @@ class Assembler:
         self._reasoning_tokens = 0
         self._in_call = False
 
+    @property
+    def is_reasoning(self) -> bool:
+        return bool(self._parser and self._parser.reasoning)
+
+    @property
+    def is_halfway(self) -> bool:
+        """Through a character or a marker."""
+        return bool(self._utf8.getstate()[0] or (self._parser and self._parser.in_marker))
+
+    def take_events(self) -> list[Event]:
+        events, self._events = self._events, []
+        return events
+
     def feed(self, sample: Sample, last: FinishCause | None) -> None:
-        """`last` is set when the worker will sample no more. The text itself may end the choice sooner."""
+        """`last` is set when no more will be sampled. The text itself may end the choice sooner."""
         self.tokens.append(sample.token)
         token = sample.token
         is_end = last in ("end_of_turn", "grammar_limit")
@@ -94,12 +108,13 @@ class Assembler:
     def _parse(self, parser: Parser, text: str, last: FinishCause | None) -> FinishCause | None:
         was_reasoning = parser.reasoning
         events = parser.feed(text)
-        if parser.reasoning and not was_reasoning and not self.events:
+        if parser.reasoning and not was_reasoning and not self._has_spoken:
             self._reasoning_tokens = len(self.tokens)  # the opening marker may have taken several
         elif (was_reasoning or parser.reasoning) and last != "end_of_turn":
             self._reasoning_tokens += 1
         if last is not None:
             events += parser.end(cut=last != "end_of_turn")
+        self._has_spoken |= bool(events)
         for event, end in events:
             if isinstance(event, Text):
                 self._answer(event.text, end)
@@ -107,7 +122,7 @@ class Assembler:
                     break
             else:
                 self._send(self._stops.flush())
-                self.events.append(event)
+                self._events.append(event)
                 if isinstance(event, ToolCallStarted | ToolCallFinished):
                     self._in_call = isinstance(event, ToolCallStarted)
         return "tool_calls" if parser.overran or (last == "end_of_turn" and parser.finished_calls) else last
@@ -127,7 +142,7 @@ class Assembler:
         while self._unsent and (all_logprobs or self._unsent[0][0] < self._sent):
             logprobs.append(self._unsent.popleft()[1])
         if text or logprobs:
-            self.events.append(Text(self._choice, text, tuple(logprobs)))
+            self._events.append(Text(self._choice, text, tuple(logprobs)))
 
     def _finish(self, cause: FinishCause) -> None:
         sequence = self._sequence
@@ -136,5 +151,5 @@ class Assembler:
         stop = self._stops.matched
         if self._in_call and cause in ("end_of_turn", "tool_calls", "stop_string"):
             cause, stop = "malformed_call", None
-        self.finished = Finished(self._choice, cause, tuple(self.tokens), usage, sequence.report, stop)
-        self.events.append(self.finished)
+        self.cause = cause
+        self._events.append(Finished(self._choice, cause, tuple(self.tokens), usage, sequence.report, stop))

@@ -1,6 +1,6 @@
-"""Holds one choice to its grammar and its reasoning budget."""
+"""Holds one choice to its grammar."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,69 +11,51 @@ from killcord.grammar.protocol import Asking, Force, Refused, Take, Taken
 from killcord.grammar.vocabulary import Vocabulary
 from killcord.values.sequence import Tokens
 
-Watch = Callable[[int], Sequence[int]]  # takes each token, and answers with those that must follow
-
 
 class Guide:
-    def __init__(
-        self, choice: int, sampler: Sampler, vocabulary: Vocabulary | None, watch: Watch | None, skips: bool
-    ) -> None:
-        """There is a grammar if there is a `vocabulary`. With `skips`, what it forces is not sampled."""
+    def __init__(self, choice: int, sampler: Sampler, vocabulary: Vocabulary, *, skips: bool) -> None:
+        """With `skips`, what the grammar leaves no choice about is not sampled."""
         self._choice = choice
         self._sampler = sampler
         self._vocabulary = vocabulary
-        self._watch = watch or (lambda _: ())
+        self._end_token = vocabulary.pieces.end_tokens[0]
         self._skips = skips
         self._begun = False
+        self._certain = b""  # the text that must follow the last draw
 
     def draw(self, logits: Logits, context: Tokens) -> Asking[list[Sample]]:
-        """A token, and any that are certain to follow it."""
-        if (vocabulary := self._vocabulary) is None:
-            sample = self._sampler.sample(logits, context)
-            return [sample, *self._followers(self._watch(sample.token))]
-
-        end_tokens = vocabulary.pieces.end_tokens
         logprobs = self._sampler.adjust(logits, context)
         taken = yield self._take(token := self._sampler.choose(logits))
         if isinstance(taken, Refused):
             # The usual tokens for certain text, where the model might pick odd ones of those that fit.
-            if samples := (yield from self._force(vocabulary, vocabulary.spell(taken.certain), True)):
+            self._certain = taken.certain
+            if samples := (yield from self.force(())):
                 return samples
             bits = np.unpackbits(np.frombuffer(taken.allowed, np.uint8), count=len(logits), bitorder="little")
             allowed = (bits == 1) & (logits > -np.inf)
             if not allowed.any():  # The grammar outranks `ignore_eos`.
-                if not bits[end_tokens[0]]:
+                if not bits[self._end_token]:
                     raise Unenforceable("the model has no token for what must follow")
-                return [Sample(end_tokens[0])]
+                return [Sample(self._end_token)]
             # A model that ends a value, to add a key that it may not, would otherwise go on with the value.
-            if (alike := vocabulary.ending_alike(token, context[-1])) is not None and (allowed & alike).any():
-                allowed &= alike
-            logits[~allowed] = -np.inf
+            alike = self._vocabulary.ending_alike(token, context[-1])
+            logits[~(allowed & alike if alike is not None and (allowed & alike).any() else allowed)] = -np.inf
             taken = yield self._take(token := self._sampler.choose(logits))
         assert isinstance(taken, Taken)
-        sample = self._sampler.settle(token, logits, logprobs)
-        if token in end_tokens:
-            return [sample]
-        closing = self._watch(token)
-        if taken.complete:
-            return [sample, Sample(end_tokens[0])]
-        return [
-            sample,
-            *(yield from self._force(vocabulary, closing or vocabulary.spell(taken.certain), not closing)),
-        ]
+        self._certain = taken.certain
+        return self._ended([self._sampler.settle(token, logits, logprobs)], taken)
 
-    def _force(self, vocabulary: Vocabulary, tokens: Sequence[int], if_certain: bool) -> Asking[list[Sample]]:
+    def force(self, wanted: Sequence[int]) -> Asking[list[Sample]]:
+        """As many of the wanted tokens as fit. With none wanted, those that are certain to come."""
+        tokens, self._certain = wanted or self._vocabulary.spell(self._certain), b""
         if not tokens:
             return []
-        taken = yield Force(self._choice, tokens, if_certain)
-        samples = self._followers(tokens[: taken.tokens])
-        return [*samples, Sample(vocabulary.pieces.end_tokens[0])] if taken.complete else samples
+        taken = yield Force(self._choice, tokens, not wanted)
+        return self._ended(list(map(Sample, tokens[: taken.tokens])), taken)
 
     def _take(self, token: int) -> Take:
         is_first, self._begun = not self._begun, True
         return Take(self._choice, token, is_first, self._skips)
 
-    def _followers(self, tokens: Sequence[int]) -> list[Sample]:
-        for token in tokens:
-            self._watch(token)
-        return list(map(Sample, tokens))
+    def _ended(self, samples: list[Sample], taken: Taken) -> list[Sample]:
+        return [*samples, Sample(self._end_token)] if taken.complete else samples

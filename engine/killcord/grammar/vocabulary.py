@@ -17,8 +17,8 @@ class Vocabulary:
     def __init__(
         self, tokenizer: Tokenizer, reply_markers: Collection[int], suppressed: Collection[int]
     ) -> None:
-        self._tokenizer = tokenizer
-        self._suppressed = suppressed
+        self.tokenizer = tokenizer
+        self.suppressed = suppressed
         self._markers = {
             marker.text: marker.token
             for marker in tokenizer.markers
@@ -29,13 +29,13 @@ class Vocabulary:
 
     @cached_property
     def pieces(self) -> Pieces:
-        tokenizer = self._tokenizer
+        tokenizer = self.tokenizer
         if not tokenizer.end_tokens:
             raise InvalidRequest("this model has no end token, so no output can be enforced", "output")
         texts = [tokenizer.piece(token) for token in range(tokenizer.size)]
         for text, token in self._markers.items():
             texts[token] = text.encode()
-        for token in (*self._suppressed, *tokenizer.end_tokens):
+        for token in (*self.suppressed, *tokenizer.end_tokens):
             texts[token] = b""
         return Pieces(texts, sorted(tokenizer.end_tokens))
 
@@ -62,7 +62,7 @@ class Vocabulary:
         tokens, at = list[int](), 0
         for part in filter(None, self._splitter.split(codecs.utf_8_decode(data, "ignore")[0])):
             for token in (
-                [self._markers[part]] if part in self._markers else self._tokenizer.encode(part, "text")
+                [self._markers[part]] if part in self._markers else self.tokenizer.encode(part, "text")
             ):
                 if not ((piece := self.pieces.texts[token]) and data.startswith(piece, at)):
                     return tokens

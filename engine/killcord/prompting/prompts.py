@@ -1,29 +1,47 @@
 """A request -> its prompt."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
+from typing import NamedTuple
 
 import numpy as np
 
-from killcord.backend.protocol import Tokenizer
+from killcord.backend.protocol import Embedding, Tokenizer
 from killcord.grammar.constraints import Constraint
 from killcord.parsing.formats import format_of
 from killcord.parsing.parser import Expected
-from killcord.prompting.budget import ReasoningLimit
 from killcord.prompting.chats import Chats
 from killcord.prompting.encoding import Encoding
-from killcord.prompting.prepared import Prepared
 from killcord.prompting.stretches import STRETCH
 from killcord.values.chat_template import ChatTemplate
 from killcord.values.errors import InvalidRequest, PromptTooLong
-from killcord.values.requests import ChatRequest, CompletionRequest, Request
+from killcord.values.requests import ChatRequest, CompletionRequest, EmbeddingRequest, Request
 from killcord.values.sequence import Prompt, Tokens
 
 _CHARACTERS_PER_TOKEN = 64  # more than any real text has, so a longer one is refused unread
 
 
+class ReasoningLimit(NamedTuple):
+    budget: int
+    closing: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    """A request, made ready for one model."""
+
+    prompt: Prompt
+    constraint: Constraint | None = None
+    reasoning_limit: ReasoningLimit | None = None
+    expected: Expected | None = None  # None if all of the reply is its answer
+    spellings: Mapping[int, bytes] = field(default_factory=dict)  # of invisible tokens that count as text
+
+
 class Prompter:
-    def __init__(self, tokenizer: Tokenizer, template: str | None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, template: str | None, embedding: Embedding | None = None
+    ) -> None:
         format_ = format_of(template or "")
         spelling = format_.spelling
         self.encoding = Encoding(tokenizer, (template or "") + spelling)
@@ -35,10 +53,8 @@ class Prompter:
             and len(marker.text.strip()) > 2
             and marker.text in spelling
         }
-        self.reply_markers: Collection[int] = (
-            self._spellings.keys()
-        )  # invisible tokens that a reply spells out
-        self._tokenizer = tokenizer
+        self.reply_markers = self._spellings.keys()  # invisible tokens that a reply spells out
+        self._embedding = embedding
         self._chats: Chats | None = None
         if template:
             compiled = ChatTemplate(template, tokenizer.bos_text, tokenizer.eos_text)
@@ -57,6 +73,39 @@ class Prompter:
             prompt, constraint, limit, expected, self._spellings if constraint or expected else {}
         )
 
+    def prepare_input(self, request: Request, index: int, ctx: int, now: datetime) -> Prepared:
+        """As `prepare`, for one of a group that the model is to run."""
+        if isinstance(request, EmbeddingRequest):
+            return Prepared(self._embedding_input(request, f"input[{index}]", ctx))
+        if self._embedding:
+            raise InvalidRequest("this is an embedding model, and cannot generate text", "model")
+        return self.prepare(request, ctx, now)
+
+    def _embedding_input(self, request: EmbeddingRequest, place: str, ctx: int) -> Prompt:
+        if self._embedding is None:
+            raise InvalidRequest(
+                "this model generates text, and has no pooling to make embeddings with", "model"
+            )
+        if not request.prompt:
+            raise InvalidRequest(f"{place} is empty", place)
+
+        def too_long(count: str) -> PromptTooLong:
+            return PromptTooLong(f"{place} has {count} tokens, but the model reads at most {ctx}", place)
+
+        def check(count: int) -> None:
+            if count > ctx:
+                raise too_long(f"more than {count}")
+
+        encoding = self.encoding
+        if isinstance(request.prompt, str):
+            layout = encoding.encode(encoding.markers.escape(request.prompt), check, add_bos=False)
+            ids = [*self._embedding.before, *layout.ids, *self._embedding.after]
+        else:
+            ids = encoding.checked(request.prompt, place)
+        if len(ids) > ctx:
+            raise too_long(str(len(ids)))
+        return Prompt.raw(np.array(ids, np.int32))
+
     def _limit(self, request: ChatRequest, expected: Expected) -> ReasoningLimit | None:
         thinking = expected.syntax.format.thinking
         # A model that opens its reasoning although it was told not to has it closed at once.
@@ -64,10 +113,7 @@ class Prompter:
         if budget is None or not thinking or not expected.may_reason:
             return None
         closing = self.encoding.encode(thinking.close, lambda _: None, add_bos=False, after="text").ids
-        return ReasoningLimit(budget, tuple(closing), expected, self._piece)
-
-    def _piece(self, token: int) -> bytes:
-        return self._spellings.get(token) or self._tokenizer.piece(token)
+        return ReasoningLimit(budget, tuple(closing))
 
     def _prompt(self, request: Request, ctx: int, now: datetime) -> tuple[Prompt, Expected | None]:
         field = "messages" if isinstance(request, ChatRequest) else "prompt"

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Concatenate, ParamSpec
 
-from killcord.runtime.generation import Generation
-from killcord.runtime.replies import EmbeddingGroup, Group, Reply, Scope
+from killcord.runtime.replies import Block, EmbeddingGroup, Group, Reply
 from killcord.runtime.runtime import Runtime
-from killcord.values.embeddings import Embeddings, Inputs, embedding_requests
+from killcord.runtime.scope import RequestScope
 from killcord.values.errors import InvalidRequest
-from killcord.values.requests import ChatRequest, CompletionRequest, Request
+from killcord.values.events import Embeddings
+from killcord.values.requests import ChatRequest, CompletionRequest, Inputs, Request, embedding_requests
 from killcord.values.status import EngineInfo, Span, Status
 
 _Arguments = ParamSpec("_Arguments")
@@ -45,13 +45,13 @@ class Engine:
 
         `id` names it in the log and the status. Nothing cached is shared between two `owner`s.
         """
-        return Scope(Generation(self._runtime, _checked([request]), id, owner), Reply)
+        return Block(RequestScope(self._runtime, _checked([request]), id, owner), Reply)
 
     def group(
         self, requests: Iterable[Request], *, id: str | None = None, owner: str = ""
     ) -> AbstractAsyncContextManager[Group]:
         """Run any number of requests as one. The first error, or leaving the block, cancels the rest."""
-        return Scope(Generation(self._runtime, _checked(list(requests)), id, owner), Group)
+        return Block(RequestScope(self._runtime, _checked(list(requests)), id, owner), Group)
 
     async def embed(self, inputs: Inputs) -> Embeddings:
         """A vector for each text or list of token ids. Cancelling the call stops the work."""
@@ -62,32 +62,32 @@ class Engine:
         self, inputs: Inputs, *, id: str | None = None
     ) -> AbstractAsyncContextManager[EmbeddingGroup]:
         """The same as a scope, which tells a refusal on entry from a later failure."""
-        return Scope(Generation(self._runtime, embedding_requests(inputs), id, ""), EmbeddingGroup)
+        return Block(RequestScope(self._runtime, embedding_requests(inputs), id, ""), EmbeddingGroup)
 
     async def count_tokens(self, request: Request) -> int:
         """The length of the request's prompt, even if it is too long to serve. Takes no slot."""
-        return await self._runtime.texts.count(*_checked([request]))
+        return await self._runtime.preparer.count(*_checked([request]))
 
     async def render(self, request: ChatRequest) -> str:
         """The prompt as the chat template writes it. In this text, typed markers look like real ones."""
-        return await self._runtime.texts.render(request)
+        return await self._runtime.preparer.render(request)
 
     async def tokenize(self, text: str, *, add_bos: bool = False, markers: bool = True) -> list[int]:
         """`add_bos` adds all that the model expects around a text. Without `markers`, they stay text."""
-        return await self._runtime.texts.as_list(
+        return await self._runtime.preparer.as_list(
             await self.token_array(text, add_bos=add_bos, markers=markers)
         )
 
     async def token_array(self, text: str, *, add_bos: bool = False, markers: bool = True) -> Sequence[int]:
         """As `tokenize`, in half the memory and none that the garbage collector has to visit."""
-        return await self._runtime.texts.tokenize(text, add_bos, markers)
+        return await self._runtime.preparer.tokenize(text, add_bos, markers)
 
     async def detokenize(self, tokens: Sequence[int]) -> str:
-        return await self._runtime.texts.detokenize(tokens)
+        return await self._runtime.preparer.detokenize(tokens)
 
     async def pieces(self, tokens: Sequence[int]) -> list[bytes]:
         """What each token stands for, markers too. A piece need not be whole characters."""
-        return await self._runtime.texts.pieces(tokens)
+        return await self._runtime.preparer.pieces(tokens)
 
     @property
     def info(self) -> EngineInfo:
@@ -95,11 +95,11 @@ class Engine:
 
     def status(self) -> Status:
         """What runs and waits at this moment. Answers even while the backend hangs."""
-        return self._runtime.status()
+        return self._runtime.worker.status(self._runtime.outcomes, self._runtime.problem())
 
     def timeline(self) -> list[Span]:
         """The choices that have a slot now, and the last few hundred that had one."""
-        return self._runtime.timeline()
+        return self._runtime.worker.timeline()
 
     @property
     def unloaded(self) -> bool:

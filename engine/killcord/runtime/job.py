@@ -1,68 +1,69 @@
-"""What trio hands to the worker, and what comes back."""
+"""What trio hands to the worker, and what comes back. Nothing else passes between the two threads."""
 
-import time
-from collections import abc, deque
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from killcord.backend.protocol import Logits, Rows
-from killcord.decoding.sampler import Sample
+from killcord.decoding.decoder import Decode, Decoded
 from killcord.grammar.pool import Lease
-from killcord.grammar.protocol import Asking
-from killcord.values.errors import KillcordError
-from killcord.values.events import FinishCause
+from killcord.values.errors import GenerationFailed, KillcordError
+from killcord.values.events import CacheReport
 from killcord.values.sequence import Sequence
 
 
-class CancelToken:
-    """Set on the trio side, polled by the worker between batches. A set token stays set."""
+class Accepted(Protocol):
+    """What the worker may use of a request."""
 
-    def __init__(self) -> None:
-        self.set_at: float | None = None
+    index: int
+    id: str
+    created_at: float
+    prompt_tokens: int
+    lease: Lease | None  # on the process that answers what its decoders ask
 
-    def set(self) -> None:
-        self.set_at = self.set_at or time.monotonic()
-
-    @property
-    def is_set(self) -> bool:
-        return self.set_at is not None
+    def begin(self, choice: int) -> tuple[Sequence, Decode]: ...
 
 
-class Update(NamedTuple):
-    """News of one job. Its last update is `released`: by then it holds no slot and no place in the queue."""
+@dataclass(eq=False, slots=True)
+class Submission:
+    """The choices of one `async with` block. Only a set of slots' worth are `jobs` at a time, so that a large
+    group does not fill the queue."""
 
-    samples: abc.Sequence[Sample] = ()
-    cause: FinishCause | None = None  # why the last sample is the last
-    vector: Logits | None = None
-    error: KillcordError | None = None
-    released: bool = False
-
-
-@dataclass(slots=True)
-class Seating:
-    """A time in a slot, whose number is only for display."""
-
-    slot: int
-    started_at: float
-    ended_at: float | None = None
+    backlog: deque[tuple[Accepted, int]]
+    on_update: Callable[["Job", "Update", float], None]  # called on trio, with the time of the update
+    cancelled_at: float | None = None  # the cancel token, which the worker looks at between batches
+    jobs: dict["Job", None] = field(default_factory=dict)
 
 
 @dataclass(eq=False, slots=True)
 class Job:
-    request_id: str
+    """One choice of a request, from the queue to its end."""
+
+    submission: Submission
+    request: Accepted
     choice: int
     sequence: Sequence
-    respond: abc.Callable[[Rows, Sequence], Asking[Update]]  # called on the worker thread
-    on_update: "OnUpdate"
-    created_at: float
-    lease: Lease | None = None  # on the process that answers what `respond` asks
-    worth_caching: bool = True
-    may_stop_itself: bool = False  # by a stop string, which only the trio side can see
-    token: CancelToken = field(default_factory=CancelToken)
-    admitted_at: float | None = None
-    seatings: deque[Seating] = field(default_factory=lambda: deque(maxlen=8))  # a pause ends one
+    decode: Decode
     steps_after_cancel: int = 0
 
 
-# Called on the trio thread, with the time at which the update was made. It must not raise.
-OnUpdate = abc.Callable[[Job, Update, float], None]
+class Admitted(NamedTuple):
+    cached_tokens: int
+    report: CacheReport
+
+
+# News of one job. None says that it was cancelled, and is gone.
+Update = Admitted | Decoded | KillcordError | None
+
+
+def is_last(update: Update) -> bool:
+    """By the last update, a job holds no slot and no place in the queue."""
+    return bool(update.cause) if isinstance(update, Decoded) else not isinstance(update, Admitted)
+
+
+def failure(error: Exception) -> KillcordError:
+    if isinstance(error, KillcordError):
+        return error
+    failed = GenerationFailed(f"the model failed: {error}")
+    failed.__cause__ = error
+    return failed

@@ -10,18 +10,14 @@ from typing import Any, Concatenate, ParamSpec
 import trio
 
 from killcord.backend.protocol import Backend, Loader
-from killcord.cache.prefixes import Memory, PrefixCache
 from killcord.grammar.vocabulary import Vocabulary
 from killcord.models import LocalModel, find_model
 from killcord.prompting.prompts import Prompter
 from killcord.runtime.engine import Engine
 from killcord.runtime.loading import run_slow
-from killcord.runtime.records import Records
+from killcord.runtime.preparer import Preparer
 from killcord.runtime.runtime import Runtime
-from killcord.runtime.texts import Texts
 from killcord.runtime.worker import Worker
-from killcord.scheduling.cost import StepCost
-from killcord.scheduling.pacing import Limits
 from killcord.scheduling.scheduler import Scheduler
 from killcord.values.observer import Observer, Progress
 from killcord.values.requests import Sampling
@@ -31,7 +27,6 @@ from killcord.values.status import EngineInfo
 logger = logging.getLogger("killcord")
 
 Model = str | os.PathLike[str] | LocalModel | Loader
-_MOST_CHECKPOINT_BYTES = 8 * 2**30
 _Options = ParamSpec("_Options")
 
 
@@ -95,9 +90,7 @@ def _start(backend: Backend, settings: Settings) -> Runtime:
     ctx = min(settings.ctx or DEFAULT_TOKENS, model.trained_ctx, model.kv_tokens)
     if settings.ctx and ctx < settings.ctx:
         logger.warning("ctx is %d, not %d: the model was trained on no more.", ctx, settings.ctx)
-    budget = settings.checkpoint_bytes
-    if budget is None:
-        budget = min(model.spare_bytes // 4, _MOST_CHECKPOINT_BYTES)
+    scheduler = Scheduler(model, settings)
     own_sampling: Any = model.sampling
     opening, closing = backend.tokenizer.wrapping()
     info = EngineInfo(
@@ -110,38 +103,12 @@ def _start(backend: Backend, settings: Settings) -> Runtime:
         default_max_tokens=settings.default_max_tokens,
         vocabulary=backend.tokenizer.size,
         dimensions=model.embedding.dimensions if model.embedding else None,
-        checkpoint_bytes=budget if model.needs_checkpoints else 0,
+        checkpoint_bytes=scheduler.cache.checkpoint_bytes if model.needs_checkpoints else 0,
         sampling=Sampling(**own_sampling),
         opening_tokens=tuple(opening),
         closing_tokens=tuple(closing),
     )
-    prompter = Prompter(backend.tokenizer, settings.chat_template or model.chat_template)
+    prompter = Prompter(backend.tokenizer, settings.chat_template or model.chat_template, model.embedding)
     vocabulary = Vocabulary(backend.tokenizer, prompter.reply_markers, model.suppressed_tokens)
-    texts = Texts(prompter, vocabulary, model.embedding)
-    memory = Memory(
-        cells=model.kv_tokens,
-        ids=model.sequence_ids,
-        needs_checkpoints=model.needs_checkpoints,
-        window=model.window,
-        checkpoint_step=settings.checkpoint_step,
-        checkpoint_bytes=budget,
-        can_fork=model.can_fork,
-    )
-    limits = Limits(
-        slots=settings.slots,
-        max_batch=model.max_batch,
-        step_seconds=settings.step_seconds,
-        whole_prompts=model.embedding is not None,
-        interruptible=model.interruptible,
-        draft_batch=model.draft_batch if settings.drafts else 0,
-        takes_turns=model.mixing_is_dear,
-        shortlists=model.shortlists,
-        filler_ids=model.filler_ids,
-    )
-    scheduler = Scheduler(
-        limits,
-        PrefixCache(memory),
-        StepCost(model.guessed_token_seconds),
-    )
-    worker = Worker(backend, scheduler, settings)
-    return Runtime(info, backend, worker, texts, Records(settings.observer or Observer()))
+    preparer = Preparer(prompter, vocabulary)
+    return Runtime(info, preparer, Worker(backend, scheduler, settings), settings.observer or Observer())

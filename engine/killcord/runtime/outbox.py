@@ -5,9 +5,10 @@ from contextlib import suppress
 
 import trio
 
-from killcord.runtime.job import Job, Update
+from killcord.backend.protocol import CROWD
+from killcord.decoding.decoder import Decoded
+from killcord.runtime.job import Job, Update, is_last
 
-_CROWD = 8  # The cost grows with the streams, so fewer than this wait only half as long.
 _Stamped = tuple[Job, Update, float]
 
 
@@ -23,13 +24,13 @@ class Outbox:
 
     def add(self, job: Job, update: Update) -> None:
         self._updates.append((job, update, time.monotonic()))
-        is_first = job.sequence.generated == len(update.samples)
-        self._urgent |= is_first or update.released or job.may_stop_itself
+        is_first = isinstance(update, Decoded) and job.sequence.generated == len(update.tokens)
+        self._urgent |= is_first or is_last(update)
 
     def send_unless_next_step_fits(self, expected_seconds: float, jobs: int) -> None:
-        """Tokens in mid-stream wait a little for company. Each hand-over wakes trio and then the
-        clients, and on a small machine all of them take their time from the compute threads."""
-        patience = self._delivery_seconds / (1 if jobs >= _CROWD else 2)
+        """Tokens in mid-stream wait a little for company, and longest in a crowd. Each hand-over wakes trio
+        and then the clients, and on a small machine all of them take their time from the compute threads."""
+        patience = self._delivery_seconds / (1 if jobs >= CROWD else 2)
         if self._urgent or time.monotonic() + expected_seconds > self._sent_at + patience:
             self.send()
 
@@ -43,4 +44,4 @@ class Outbox:
 
 def _deliver(updates: list[_Stamped]) -> None:
     for job, update, made_at in updates:
-        job.on_update(job, update, made_at)
+        job.submission.on_update(job, update, made_at)

@@ -1,4 +1,4 @@
-"""The readers that `Engine` hands out, and the scope that they live in."""
+"""The readers that `Engine` hands out, and the `async with` block that they live in."""
 
 from collections import deque
 from collections.abc import Callable
@@ -7,33 +7,32 @@ from typing import Generic, Self, TypeVar
 import numpy as np
 import trio
 
-from killcord.runtime.generation import Generation
-from killcord.values.embeddings import Embeddings
-from killcord.values.events import Event, Result
+from killcord.runtime.scope import RequestScope
+from killcord.values.events import Embeddings, Event, Result
 
 _Item = TypeVar("_Item")
 _AnyReader = TypeVar("_AnyReader")
 
 
 class _Handle:
-    def __init__(self, generation: Generation) -> None:
-        self._generation = generation
+    def __init__(self, scope: RequestScope) -> None:
+        self._scope = scope
 
     def cancel(self, cause: str = "cancelled") -> None:
         """Stop the work from outside the block. Its reader gets `ReplyCancelled`; `cause` is for the log."""
-        self._generation.cancel(cause)
+        self._scope.cancel(cause)
 
 
 class EmbeddingGroup(_Handle):
     async def collect(self) -> Embeddings:
-        runs = await self._generation.finished_runs()
-        vectors = np.array([run.strands[0].vector for run in runs], np.float32, ndmin=2)[: len(runs)]
-        return Embeddings(vectors, sum(run.prompt_tokens for run in runs))
+        states = await self._scope.finished()
+        vectors = np.array([state.vector for state in states], np.float32, ndmin=2)[: len(states)]
+        return Embeddings(vectors, sum(state.prompt_tokens for state in states))
 
 
 class _Reader(_Handle, Generic[_Item]):
-    def __init__(self, generation: Generation) -> None:
-        super().__init__(generation)
+    def __init__(self, scope: RequestScope) -> None:
+        super().__init__(scope)
         self._received = deque[_Item]()
 
     async def receive(self) -> list[_Item]:
@@ -41,9 +40,9 @@ class _Reader(_Handle, Generic[_Item]):
 
         Cancelling the wait loses nothing, so it can be given a timeout.
         """
-        self._generation.check_open()
+        self._scope.check_open()
         if not self._received:
-            return self._items(await self._generation.receive())
+            return self._items(await self._scope.receive())
         await trio.lowlevel.checkpoint()
         items = list(self._received)
         self._received.clear()
@@ -51,13 +50,13 @@ class _Reader(_Handle, Generic[_Item]):
 
     async def wait(self) -> None:
         """Wait, without reading, until no more events will come. Reading then tells how it ended."""
-        await self._generation.wait()
+        await self._scope.wait()
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> _Item:
-        self._generation.check_open()
+        self._scope.check_open()
         if self._received:
             await trio.lowlevel.checkpoint()
         if not self._received:
@@ -75,11 +74,11 @@ class Reply(_Reader[Event]):
 
     @property
     def id(self) -> str:
-        return self._generation.runs[0].id
+        return self._scope.states[0].id
 
     async def collect(self) -> Result:
         """The whole reply, with any events that were already read."""
-        return (await self._generation.finished_runs())[0].result()
+        return (await self._scope.finished())[0].result()
 
     def _items(self, events: list[tuple[int, Event]]) -> list[Event]:
         return [event for _, event in events]
@@ -90,25 +89,25 @@ class Group(_Reader[tuple[int, Event]]):
 
     @property
     def ids(self) -> list[str]:
-        return [run.id for run in self._generation.runs]
+        return [state.id for state in self._scope.states]
 
     @property
     def prompt_tokens(self) -> int:
-        return sum(run.prompt_tokens for run in self._generation.runs)
+        return sum(state.prompt_tokens for state in self._scope.states)
 
     async def collect(self) -> list[Result]:
         """The whole replies, in the order of the requests."""
-        return [run.result() for run in await self._generation.finished_runs()]
+        return [state.result() for state in await self._scope.finished()]
 
     def _items(self, events: list[tuple[int, Event]]) -> list[tuple[int, Event]]:
         return events
 
 
-class Scope(Generic[_AnyReader]):
+class Block(Generic[_AnyReader]):
     """A class, not a generator, so that Ctrl-C cannot land between starting work and owning it."""
 
-    def __init__(self, generation: Generation, reader: Callable[[Generation], _AnyReader]) -> None:
-        self._generation = generation
+    def __init__(self, scope: RequestScope, reader: Callable[[RequestScope], _AnyReader]) -> None:
+        self._scope = scope
         self._reader = reader
         self._entered = False
 
@@ -117,9 +116,9 @@ class Scope(Generic[_AnyReader]):
         if self._entered:
             raise RuntimeError("a request's scope can be entered only once")
         self._entered = True
-        await self._generation.open()
-        return self._reader(self._generation)
+        await self._scope.open()
+        return self._reader(self._scope)
 
     @trio.lowlevel.enable_ki_protection
     async def __aexit__(self, *_: object) -> None:
-        await self._generation.close()
+        await self._scope.close()

@@ -1,79 +1,81 @@
-"""What all of one engine's generations share."""
+"""What all of one engine's requests share: the places in its queue, its worker, and its records."""
 
+import logging
+from collections import Counter
 from typing import Protocol
 
 import trio
 
-from killcord.backend.protocol import Backend
 from killcord.offloading import to_the_end
-from killcord.runtime.records import Records
-from killcord.runtime.texts import Texts
+from killcord.runtime.preparer import Preparer
+from killcord.runtime.request_state import RequestState
 from killcord.runtime.worker import Worker
 from killcord.values.errors import EngineUnavailable, KillcordError, QueueFull
-from killcord.values.status import EngineInfo, LiveRequest, Span, Status, Totals
+from killcord.values.observer import Observer
+from killcord.values.status import EngineInfo, Outcome
+
+logger = logging.getLogger("killcord.request")
 
 # How long a scope's exit waits for the running step. Only a hung or very slow backend needs this long.
 RELEASE_SECONDS = 3.0
 
 
-class Member(Protocol):
-    """An open generation."""
-
+class OpenScope(Protocol):
     @property
     def places(self) -> int: ...
-
-    def unsubmitted(self) -> list[LiveRequest]: ...
-
-    def spans(self) -> list[Span]: ...
 
     def fail(self, error: KillcordError) -> None: ...
 
 
 class Runtime:
-    def __init__(
-        self, info: EngineInfo, backend: Backend, worker: Worker, texts: Texts, records: Records
-    ) -> None:
+    def __init__(self, info: EngineInfo, preparer: Preparer, worker: Worker, observer: Observer) -> None:
         self.info = info
+        self.preparer = preparer
         self.worker = worker
-        self.texts = texts
-        self.tokenizer = backend.tokenizer
-        self.suppressed_tokens = backend.info.suppressed_tokens
-        self.records = records
-        self._members: dict[Member, None] = {}
+        self.outcomes = Counter[str]()
+        self._observer = observer
+        self._switched_off: set[str] = set()
+        self._scopes: dict[OpenScope, None] = {}
         self._closed = False
 
-    def join(self, member: Member) -> None:
+    def join(self, scope: OpenScope) -> None:
         if problem := self.problem():
             raise EngineUnavailable(problem)
         slots, queue = self.info.slots, self.info.queue
-        if member.places + sum(other.places for other in self._members) > slots + queue:
+        if scope.places + sum(other.places for other in self._scopes) > slots + queue:
             raise QueueFull(f"all {slots} slots and {queue} places in the queue are taken")
-        self._members[member] = None
+        self._scopes[scope] = None
 
-    def leave(self, member: Member) -> None:
-        self._members.pop(member, None)
+    def leave(self, scope: OpenScope) -> None:
+        self._scopes.pop(scope, None)
 
     def problem(self) -> str | None:
         return "the engine is closed" if self._closed else self.worker.problem()
 
-    def status(self) -> Status:
-        snapshot = self.worker.snapshot()
-        unsubmitted = [request for member in self._members for request in member.unsubmitted()]
-        counts = self.records.counts + snapshot.counts
-        totals = Totals(**{name: counts[name] for name in Totals.__dataclass_fields__})
-        requests = (*snapshot.requests, *unsubmitted)
-        return Status(requests, snapshot.cache, totals, snapshot.most_steps_after_cancel, self.problem())
+    def tell(self, method: str, *news: object) -> None:
+        """Call a method of the observer."""
+        if method not in self._switched_off:
+            try:
+                getattr(self._observer, method)(*news)
+            except Exception:
+                self._switched_off.add(method)
+                logger.exception("The observer's %s raised, and is not called again.", method)
 
-    def timeline(self) -> list[Span]:
-        return [*self.records.spans, *(span for member in self._members for span in member.spans())]
+    def conclude(self, state: RequestState, outcome: Outcome, cause: str) -> None:
+        """The first outcome stands."""
+        if not state.outcome:
+            state.outcome = outcome
+            self.outcomes[outcome] += 1
+            self.tell("ended", outcome, cause)
+            logger.info("id=%s outcome=%s cause=%s %s", state.id, outcome, cause, state.log_fields())
 
     @trio.lowlevel.enable_ki_protection
     async def close(self) -> None:
         self._closed = True
-        for member in list(self._members):
-            member.fail(EngineUnavailable(self.worker.problem() or "the engine was closed"))
+        for scope in list(self._scopes):
+            scope.fail(EngineUnavailable(self.worker.problem() or "the engine was closed"))
         await to_the_end(self._shut_down)
 
     async def _shut_down(self) -> None:
-        await self.texts.close()
+        await self.preparer.close()
         await self.worker.stop(RELEASE_SECONDS)

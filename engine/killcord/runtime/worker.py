@@ -1,39 +1,31 @@
-"""The thread that owns the backend: drop cancelled jobs, plan, compute, sample, hand over."""
+"""The thread that owns the backend: drop cancelled jobs, plan, compute, decode, hand over."""
 
 import logging
 import threading
 import time
 from collections import Counter
 from dataclasses import dataclass
-from itertools import accumulate, count
+from itertools import accumulate
 
 import trio
 
 from killcord.backend.protocol import Backend, Rows, StepInterrupted
-from killcord.cache.operations import Checkpoint
-from killcord.runtime.job import Job, Seating, Update
-from killcord.runtime.memory import carry_out
+from killcord.cache.operations import Checkpoint, carry_out
+from killcord.decoding.decoder import Decoded
+from killcord.runtime.grammar_waits import Decodings, GrammarWaits
+from killcord.runtime.job import Admitted, Job, Submission, Update, failure, is_last
 from killcord.runtime.outbox import Outbox
-from killcord.runtime.responding import Responding, failed
-from killcord.scheduling.plan import Plan
-from killcord.scheduling.scheduler import Scheduler
+from killcord.runtime.timeline import Timeline
+from killcord.scheduling.scheduler import Plan, Scheduler
 from killcord.values.errors import EngineUnavailable
 from killcord.values.sequence import Sequence
 from killcord.values.settings import Settings
-from killcord.values.status import CacheStatus, LiveRequest, Phase
+from killcord.values.status import LiveRequest, Outcome, Span, Status, Totals
 
 logger = logging.getLogger("killcord.worker")
 
 _STALL_FACTOR = 10  # a step is not hung until it has also taken this many times its forecast
 _LEAST_PATIENCE = 0.005  # a step waits for grammars this long, or as long as it took itself
-
-
-@dataclass(frozen=True, slots=True)
-class Snapshot:
-    requests: list[LiveRequest]
-    cache: CacheStatus
-    counts: Counter[str]
-    most_steps_after_cancel: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,12 +41,12 @@ class Worker:
     def __init__(self, backend: Backend, scheduler: Scheduler, settings: Settings) -> None:
         self._backend = backend
         self._scheduler = scheduler
-        self._stall_seconds = settings.stall_seconds
+        self._settings = settings
         self._outbox = Outbox(settings.delivery_seconds)
         self._lock = threading.Condition(threading.Lock())
         self._jobs: dict[Sequence, Job] = {}
-        self._seated: dict[Job, Seating] = {}
-        self._responding = Responding()  # which only this thread touches
+        self._timeline = Timeline()
+        self._grammar_waits = GrammarWaits()  # which only this thread touches
         self._gone: list[Job] = []  # and has yet to hear of
         self._step: _Step | None = None
         self._counts = Counter[str]()
@@ -67,54 +59,65 @@ class Worker:
         self._thread = threading.Thread(target=self._run, name="killcord-worker", daemon=True)
         self._thread.start()
 
-    def submit(self, jobs: list[Job]) -> None:
+    def submit(self, submission: Submission) -> None:
         with self._lock:
             if self._ended:
                 raise EngineUnavailable(self._ended)
-            for job in jobs:
-                self._jobs[job.sequence] = job
-                self._scheduler.submit(job.sequence)
-                step = self._step
-                if step and self._scheduler.gives_way(
-                    step.plan, time.monotonic() - step.started_at, job.sequence
-                ):
+            self._refill(submission)
+            if step := self._step:
+                elapsed = time.monotonic() - step.started_at
+                if any(self._scheduler.gives_way(step.plan, elapsed, j.sequence) for j in submission.jobs):
                     self._backend.set_interrupt(True)
             self._lock.notify()
 
-    def cancel(self, job: Job) -> bool:
-        """Set the job's token. True if it was only waiting: then it is gone now, with no last update."""
+    def cancel(self, submission: Submission) -> list[Job]:
+        """Set its token. Gives the jobs that were only waiting: they are gone now, with no last update."""
         with self._lock:
-            job.token.set()
-            if job.sequence in self._scheduler.waiting:
-                self._remove(job)
-                self._lock.notify()
-                return True
+            submission.cancelled_at = time.monotonic()
+            waiting = [job for job in submission.jobs if not job.sequence.has_slot]
+            for job in waiting:
+                self._remove(job, "cancelled")
             # An interrupt hits the whole batch, so it is only for a step that nobody waits for.
-            unwanted = self._step and all(member.token.is_set for member in self._step.jobs)
+            unwanted = self._step and all(job.submission.cancelled_at for job in self._step.jobs)
             if unwanted and self._backend.info.interruptible:
                 self._backend.set_interrupt(True)
-            return False
+            self._lock.notify()
+            return waiting
 
     def problem(self) -> str | None:
         if self._ended or (step := self._step) is None:
             return self._ended
         elapsed = time.monotonic() - step.started_at
-        if elapsed > max(self._stall_seconds, _STALL_FACTOR * step.plan.expected_seconds):
+        if elapsed > max(self._settings.stall_seconds, _STALL_FACTOR * step.plan.expected_seconds):
             return f"the backend has been stuck in one step for {elapsed:.1f} s"
         return None
 
-    def snapshot(self) -> Snapshot:
+    def status(self, outcomes: Counter[str], problem: str | None) -> Status:
         with self._lock:
-            live: list[tuple[Sequence, Phase]] = []
-            live += ((s, "decode" if s.streaming else "prefill") for s in self._scheduler.running)
+            now, cache = time.monotonic(), self._scheduler.cache
+            jobs = sorted(self._jobs.values(), key=lambda job: not job.sequence.has_slot)
+            live = [
+                LiveRequest(
+                    job.request.id, job.choice, s.state, s.prompt_length, s.computed, s.generated, age
+                )
+                for job in jobs
+                for s, age in [(job.sequence, now - job.request.created_at)]
+                if s.state != "gone"
+            ]
             live += (
-                (s, "paused" if self._jobs[s].admitted_at else "waiting") for s in self._scheduler.waiting
+                LiveRequest(
+                    request.id, choice, "waiting", request.prompt_tokens, 0, 0, now - request.created_at
+                )
+                for submission in {job.submission: None for job in jobs if not job.submission.cancelled_at}
+                for request, choice in submission.backlog
             )
-            requests = [_describe(self._jobs[sequence], phase) for sequence, phase in live]
-            cache = self._scheduler.cache
-            return Snapshot(
-                requests, cache.status(), self._counts + cache.counts, self._most_steps_after_cancel
-            )
+            counts = outcomes + self._counts + cache.counts
+            totals = Totals(**{name: counts[name] for name in Totals.__dataclass_fields__})
+            return Status(tuple(live), cache.status(), totals, self._most_steps_after_cancel, problem)
+
+    def timeline(self) -> list[Span]:
+        with self._lock:
+            return self._timeline.spans()
 
     @property
     def alive(self) -> bool:
@@ -134,27 +137,26 @@ class Worker:
             logger.warning("The backend is still in a step; its memory stays in use until that ends.")
 
     def _run(self) -> None:
+        problem = None
         try:
             while step := self._next_step():
                 self._outbox.send_unless_next_step_fits(step.plan.expected_seconds, len(step.jobs))
-                self._compute(step)
+                if self._prepare_memory(step) and step.jobs:
+                    self._compute(step)
         except EngineUnavailable as error:  # The backend says that it cannot go on.
-            logger.error("%s", error)
-            with self._lock:
-                self._ended = str(error)
+            logger.error("%s", problem := str(error))
         except Exception as error:
             logger.exception("The worker thread failed.")
-            with self._lock:
-                self._ended = f"the worker thread failed: {error!r}"
+            problem = f"the worker thread failed: {error!r}"
         with self._lock:
-            self._step = None
+            self._ended, self._step = problem or self._ended, None
             for job in self._jobs.values():
-                self._outbox.add(job, Update(error=EngineUnavailable(self._ended), released=True))
+                self._timeline.unseat(job, "failed")
+                self._outbox.add(job, EngineUnavailable(self._ended))
+                job.submission.jobs.clear()
             for job in (*self._gone, *self._jobs.values()):
-                self._responding.drop(job)
+                self._grammar_waits.drop(job)
             self._jobs.clear()
-            self._scheduler.running.clear()
-            self._scheduler.waiting.clear()
             self._scheduler.cache.clear()
         self._outbox.send()
         self._stopped.wait()  # Until then, other threads may be using the tokenizer.
@@ -164,102 +166,33 @@ class Worker:
         with self._lock:
             self._step = None
             while not self._ended:
-                for job in [self._jobs[s] for s in self._scheduler.running if self._jobs[s].token.is_set]:
-                    self._release(job, Update(released=True))
-                self._take_late_updates()
+                for job in [self._jobs[sequence] for sequence in self._scheduler.admission.running]:
+                    if job.submission.cancelled_at:
+                        self._pass_on(job, None)
+                self._take_late_tokens()
                 plan = self._scheduler.plan()
                 if plan.work or plan.operations:
                     self._backend.set_interrupt(False)
-                    self._step = _Step(plan, [self._jobs[s] for s, _ in plan.work], time.monotonic())
-                    self._seat(self._step)
+                    self._step = _Step(
+                        plan, [self._jobs[sequence] for sequence in plan.work], time.monotonic()
+                    )
+                    for job in self._timeline.seat(self._step.jobs):
+                        assert job.sequence.report
+                        self._pass_on(job, Admitted(job.sequence.cached, job.sequence.report))
                     return self._step
                 self._outbox.send()
-                self._lock.wait(_LEAST_PATIENCE / 5 if self._responding.awaited else None)
+                self._lock.wait(_LEAST_PATIENCE / 5 if self._grammar_waits.waiting else None)
         return None
 
-    def _take_late_updates(self) -> None:
+    def _take_late_tokens(self) -> None:
         """A job whose grammar has yet to answer has no token pending, so the steps pass it by."""
-        late = [job for job in self._responding.awaited if not job.sequence.pending]
-        for job, update in self._responding.finish(late, 0).items():
-            if update.samples:
-                job.sequence.append([sample.token for sample in update.samples])
-            self._pass_on(job, update)
         while self._gone:
-            self._responding.drop(self._gone.pop())
-
-    def _compute(self, step: _Step) -> None:
-        plan = step.plan
-        if not self._prepare_memory(step) or not plan.work:
-            return
-        began = time.monotonic()
-        try:
-            try:
-                chunks = plan.chunks
-                rows = (
-                    self._backend.shortlist(chunks) if plan.shortlists else Rows(self._backend.step(chunks))
-                )
-            finally:
-                self._count_waste(step)
-        except StepInterrupted:
-            return  # It left no trace, and the next plan knows why.
-        except EngineUnavailable:
-            raise
-        except Exception as error:
-            logger.exception("The backend failed in a step.")
-            # llama.cpp moves recurrent states about in a step, those of sequences outside it too.
-            self._fail(step, error, start_over=self._backend.info.needs_checkpoints)
-            return
-
-        updates = self._respond(step, rows, max(_LEAST_PATIENCE, time.monotonic() - began))
-        sampled = {job.sequence: [one.token for one in update.samples] for job, update in updates.items()}
-        with self._lock:
-            self._scheduler.commit(plan, time.monotonic() - began, sampled)
-            self._counts.update(steps=1, prompt_tokens=plan.load.prompt_tokens)
-            for job, update in updates.items():
-                self._pass_on(job, update)
-
-    def _respond(self, step: _Step, rows: Rows, patience: float) -> dict[Job, Update]:
-        ends = accumulate(chunk.outputs for _, chunk in step.plan.work)
-        begun = {
-            job: self._responding.begin(job, job.respond(rows.between(end - chunk.outputs, end), sequence))
-            for job, (sequence, chunk), end in zip(step.jobs, step.plan.work, ends, strict=True)
-            if chunk.outputs and job not in self._responding.awaited  # as after a pause
-        }
-        updates = self._responding.finish([job for job, update in begun.items() if not update], patience)
-        return {job: made for job, update in begun.items() if (made := update or updates.get(job))}
-
-    def _pass_on(self, job: Job, update: Update) -> None:
-        self._counts["generated_tokens"] += len(update.samples)
-        if update.released:
-            self._release(job, update)
-        else:
-            self._outbox.add(job, update)
-
-    def _seat(self, step: _Step) -> None:
-        running = set(self._scheduler.running)
-        for job in [job for job in self._seated if job.sequence not in running]:
-            self._unseat(job)
-        for job in step.jobs:
-            if job not in self._seated:
-                taken = {seating.slot for seating in self._seated.values()}
-                self._seated[job] = Seating(
-                    next(slot for slot in count() if slot not in taken), time.monotonic()
-                )
-                job.seatings.append(self._seated[job])
-                job.admitted_at = job.admitted_at or step.started_at
-
-    def _unseat(self, job: Job) -> None:
-        if seating := self._seated.pop(job, None):
-            seating.ended_at = time.monotonic()
-
-    def _count_waste(self, step: _Step) -> None:
-        """The promise, measured: what was computed for jobs that nobody waits for."""
-        for job, (_, chunk) in zip(step.jobs, step.plan.work, strict=True):
-            if job.token.is_set:
-                with self._lock:
-                    job.steps_after_cancel += 1
-                    self._counts["abandoned_tokens"] += len(chunk.tokens)
-                    self._most_steps_after_cancel = max(self._most_steps_after_cancel, job.steps_after_cancel)
+            self._grammar_waits.drop(self._gone.pop())
+        late = [job for job in self._grammar_waits.waiting if not job.sequence.pending]
+        for job, update in self._grammar_waits.resume(late, 0).items() if late else ():
+            if isinstance(update, Decoded):
+                self._scheduler.commit_late(job.sequence, update.tokens)
+            self._pass_on(job, update)
 
     def _prepare_memory(self, step: _Step) -> bool:
         try:
@@ -278,30 +211,78 @@ class Worker:
         with self._lock:
             self._scheduler.cache.saved(checkpoint, state)
 
+    def _compute(self, step: _Step) -> None:
+        plan, backend, began = step.plan, self._backend, time.monotonic()
+        try:
+            rows = backend.shortlist(plan.chunks) if plan.shortlists else Rows(backend.step(plan.chunks))
+        except StepInterrupted:
+            return  # It left no trace, and the next plan knows why.
+        except EngineUnavailable:
+            raise
+        except Exception as error:
+            logger.exception("The backend failed in a step.")
+            # llama.cpp moves recurrent states about in a step, those of sequences outside it too.
+            self._fail(step, error, start_over=backend.info.needs_checkpoints)
+            return
+        finally:
+            self._count_waste(step)
+
+        updates = self._decode(step, rows, max(_LEAST_PATIENCE, time.monotonic() - began))
+        sampled = {job.sequence: made.tokens for job, made in updates.items() if isinstance(made, Decoded)}
+        with self._lock:
+            self._scheduler.commit(plan, time.monotonic() - began, sampled)
+            self._counts.update(steps=1, prompt_tokens=plan.load.prompt_tokens)
+            for job, update in updates.items():
+                self._pass_on(job, update)
+
+    def _decode(self, step: _Step, rows: Rows, patience: float) -> Decodings:
+        outputs = [chunk.outputs for chunk in step.plan.work.values()]
+        decoders = {
+            job: job.decode(rows.between(end - count, end))
+            for job, count, end in zip(step.jobs, outputs, accumulate(outputs), strict=True)
+            if count and job not in self._grammar_waits.waiting  # as after a pause
+        }
+        return self._grammar_waits.run(decoders, patience)
+
+    def _count_waste(self, step: _Step) -> None:
+        """The promise, measured: what was computed for jobs that nobody waits for."""
+        for job in step.jobs:
+            if job.submission.cancelled_at:
+                with self._lock:
+                    job.steps_after_cancel += 1
+                    self._counts["abandoned_tokens"] += len(step.plan.work[job.sequence].tokens)
+                    self._most_steps_after_cancel = max(self._most_steps_after_cancel, job.steps_after_cancel)
+
     def _fail(self, step: _Step, error: Exception, *, start_over: bool) -> None:
         with self._lock:
             for job in step.jobs:
-                self._release(job, failed(error))
+                self._pass_on(job, failure(error))
             if start_over:
-                self._scheduler.start_over()
+                self._scheduler.admission.start_over()
 
-    def _release(self, job: Job, update: Update) -> None:
-        self._remove(job, keep=update.error is None)
+    def _pass_on(self, job: Job, update: Update) -> None:
+        outcome: Outcome = "failed" if update else "cancelled"
+        if isinstance(update, Decoded):
+            outcome = "finished"
+            self._counts["generated_tokens"] += len(update.tokens)
+            self._timeline.note_token(job)
+        if is_last(update):
+            self._remove(job, outcome)
         self._outbox.add(job, update)
 
-    def _remove(self, job: Job, *, keep: bool = True) -> None:
-        self._scheduler.remove(job.sequence, keep=keep and job.worth_caching)
-        if not job.worth_caching:
-            self._scheduler.cache.forget_if_unused(job.sequence.namespace)
-        self._unseat(job)
-        del self._jobs[job.sequence]
-        if job.lease:
+    def _remove(self, job: Job, outcome: Outcome) -> None:
+        self._scheduler.remove(job.sequence, keep=outcome != "failed")
+        self._timeline.unseat(job, outcome)
+        del self._jobs[job.sequence], job.submission.jobs[job]
+        if job.request.lease:
             self._gone.append(job)
+        self._refill(job.submission)
 
-
-def _describe(job: Job, phase: Phase) -> LiveRequest:
-    sequence = job.sequence
-    age = time.monotonic() - job.created_at
-    return LiveRequest(
-        job.request_id, job.choice, phase, sequence.prompt_length, sequence.computed, sequence.generated, age
-    )
+    def _refill(self, submission: Submission) -> None:
+        while (
+            submission.backlog and len(submission.jobs) < self._settings.slots and not submission.cancelled_at
+        ):
+            request, choice = submission.backlog.popleft()
+            job = Job(submission, request, choice, *request.begin(choice))
+            self._jobs[job.sequence], submission.jobs[job] = job, None
+            self._scheduler.admission.add(job.sequence)

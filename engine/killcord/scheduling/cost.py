@@ -1,10 +1,10 @@
-"""Learns what a step costs on this model and machine, so that steps can be bounded in time."""
+"""What a step costs on this model and machine, learnt from the steps so far."""
 
+from statistics import median
 from typing import NamedTuple
 
-# From this many tokens in a batch, llama.cpp's CPU attention works in tiles of this many. That is
-# about twice as fast, and a tile that is begun costs nearly as much as a full one.
-TILE = 64
+from killcord.backend.protocol import BackendInfo
+from killcord.scheduling import tuning
 
 _LEARNING_RATE = 0.7
 _GUESSING_STEPS = 8
@@ -27,20 +27,21 @@ class Load(NamedTuple):
         depth = count * (start + count / 2)
         return Load(self.streams, self.stream_depth, self.prompt_tokens + count, self.prompt_depth + depth)
 
-    def terms(self) -> tuple[float, ...]:
-        depth = self.stream_depth + self.prompt_depth
-        return 1, self.streams, self.prompt_tokens, *((0, depth) if self.tokens >= TILE else (depth, 0))
-
 
 class StepCost:
     """Seconds as a weighted sum of a `Load`'s terms."""
 
-    def __init__(self, token_seconds: float) -> None:
-        self._rates = [token_seconds * weight for weight in (4, 1, 1, 1 / 700, 1 / 1500)]
+    def __init__(self, model: BackendInfo) -> None:
+        self._tile = model.tile
+        self._rates = [model.guessed_token_seconds * weight for weight in (4, 1, 1, 1 / 700, 1 / 1500)]
         self._steps = 0
 
     def seconds(self, load: Load) -> float:
-        return sum(rate * amount for rate, amount in zip(self._rates, load.terms(), strict=True))
+        return sum(rate * amount for rate, amount in zip(self._rates, self._terms(load), strict=True))
+
+    def stream_seconds(self, load: Load) -> float:
+        """Of the same step without its prompts."""
+        return self.seconds(Load(load.streams, load.stream_depth)) if load.streams else 0
 
     def learn(self, load: Load, seconds: float) -> None:
         """Scale each rate by the error, in proportion to its share of the forecast.
@@ -56,5 +57,32 @@ class StepCost:
         scale = error / fine if self._steps <= _GUESSING_STEPS else 1
         self._rates = [
             rate * scale * fine ** (_LEARNING_RATE * rate * amount / expected)
-            for rate, amount in zip(self._rates, load.terms(), strict=True)
+            for rate, amount in zip(self._rates, self._terms(load), strict=True)
         ]
+
+    def _terms(self, load: Load) -> tuple[float, ...]:
+        depth = load.stream_depth + load.prompt_depth
+        return 1, load.streams, load.prompt_tokens, *((0, depth) if load.tokens >= self._tile else (depth, 0))
+
+
+class Trials:
+    """Compares two ways to shape a step where no forecast can, by timing one right after the other."""
+
+    def __init__(self) -> None:
+        self.ratios: dict[int, float] = {}  # the second way's time over the first's, for each size of batch
+        self._samples: dict[int, list[float]] = {}
+        self._steps = 0
+
+    def is_due(self, size: int) -> bool:
+        return len(self._samples.get(size, ())) < tuning.TRIALS
+
+    def add(self, size: int, first_seconds: float, second_seconds: float) -> None:
+        if self.is_due(size):
+            self._samples.setdefault(size, []).append(second_seconds / max(first_seconds, 1e-9))
+            if not self.is_due(size):
+                self.ratios[size] = median(self._samples[size])
+
+    def count_step(self) -> None:
+        self._steps += 1
+        if self._steps % tuning.STEPS_BETWEEN_TRIALS == 0:
+            self._samples.clear()

@@ -1,243 +1,169 @@
-"""Decides what each step computes.
+"""Decides what each step computes: admit, budget, fill.
 
-- A step advances all streams. Prompts fill the rest of its time, or else drafts may.
-- Where streams and prompts would slow each other down in one batch, they take turns instead.
-- Short prompts go first, but the oldest is passed over only a few times in a row.
-- A sequence takes a slot only when its prompt's turn comes, so long prompts cannot sit on them all.
-- A prompt whose prefix another is computing waits for that, and gives it its turn.
-- The tokens of the running sequences always fit the pool. When they outgrow it the youngest is paused.
+A step advances all streams. `Admission` says whose prompts come next, and `Budget` how many of their tokens
+fit. A step with no prompt may have drafts or fillers instead.
 """
 
-from bisect import insort
-from collections import abc
-from itertools import count
-from operator import attrgetter
+from collections import Counter, abc
+from dataclasses import dataclass, field
 
-from killcord.backend.protocol import Chunk
-from killcord.cache.matching import Offer
+from killcord.backend.protocol import BackendInfo, Chunk
+from killcord.cache.operations import Operation
 from killcord.cache.prefixes import PrefixCache
-from killcord.scheduling.cost import Load, StepCost
-from killcord.scheduling.pacing import SHORT_PROMPT, Limits, Pacer
-from killcord.scheduling.plan import Plan, Work
-from killcord.scheduling.riders import Riders
-from killcord.scheduling.shortlisting import Shortlisting
+from killcord.drafting.drafter import Drafter, Guesses
+from killcord.scheduling import tuning
+from killcord.scheduling.admission import Admission
+from killcord.scheduling.budget import Budget
+from killcord.scheduling.cost import Load
+from killcord.scheduling.decode_steps import Padding, Shortlisting
 from killcord.values.sequence import Sequence
+from killcord.values.settings import Settings
 
-MOST_PASSES = 3
-_HEADROOM = 32  # cells for each running sequence, so that admitting one does not at once pause another
-_MOST_REFUSALS = 16  # in one step, so that a long queue before a full pool does not slow the streams
-# In a mixed batch, CPU attention takes every token past the cells of all. Beyond this many cells that
-# the prompt does not share, that costs more than a second pass through the weights.
-MOST_FOREIGN_CELLS = 1024
 
-_arrival = attrgetter("arrival")
+@dataclass(slots=True)
+class Plan:
+    """One step, as data: carry out `operations` on the memory, then compute `chunks` as one batch."""
+
+    operations: list[Operation] = field(default_factory=list)
+    work: dict[Sequence, Chunk] = field(default_factory=dict)
+    fillers: list[Chunk] | None = None  # None if it could have had none. Their outputs go unread.
+    load: Load = field(default_factory=Load)  # without drafts and fillers
+    expected_seconds: float = 0
+    guesses: Guesses = field(default_factory=dict)
+    drafts: Counter[Sequence] = field(default_factory=Counter)
+    shortlists: bool = False
+    streams_wait: bool = False  # they get the next step to themselves
+    is_long: bool = False  # one prompt has the largest batch to itself
+
+    @property
+    def chunks(self) -> list[Chunk]:
+        return [*self.work.values(), *(self.fillers or ())]
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, cache: PrefixCache, cost: StepCost) -> None:
-        self.running: list[Sequence] = []  # both oldest first
-        self.waiting: list[Sequence] = []
-        self.cache = cache
-        self._limits = limits
-        self._pacer = Pacer(limits, cost)
-        self._riders = Riders(limits, lambda cells: cache.fits(self.running, spare=cells))
-        self._shortlisting = Shortlisting(limits.shortlists)
-        self._arrivals = count()
-        self._passes = 0
-
-    def submit(self, sequence: Sequence) -> None:
-        sequence.arrival, sequence.arrived_at = next(self._arrivals), self._pacer.clock
-        self._enqueue(sequence)
-
-    def gives_way(self, plan: Plan, elapsed: float, newcomer: Sequence) -> bool:
-        """Whether a step under way is to be interrupted for a prompt that would have gone before it."""
-        worth_it = plan.is_long and plan.expected_seconds - elapsed > self._limits.step_seconds
-        if (
-            not worth_it
-            or len(self.running) == self._limits.slots
-            or _rank(newcomer) > _rank(plan.work[0].sequence)
-        ):
-            return False
-        self._pacer.interrupted()
-        return True
-
-    def remove(self, sequence: Sequence, *, keep: bool = True) -> None:
-        (self.running if sequence in self.running else self.waiting).remove(sequence)
-        self.cache.leave(sequence, keep=keep)
-
-    def pause(self, sequence: Sequence) -> None:
-        """Its cells become a cache entry like any other, and it resumes from what is left of that."""
-        self.remove(sequence)
-        self._enqueue(sequence)
-        self.cache.counts["pauses"] += 1
-
-    def start_over(self) -> None:
-        """Empty the backend's memory. The running sequences will be computed again."""
-        sequences = self.running + self.waiting
-        self.running, self.waiting = [], []
-        self.cache.clear()
-        for sequence in sequences:
-            sequence.computed = 0
-            self._enqueue(sequence)
+    def __init__(self, model: BackendInfo, settings: Settings) -> None:
+        self.cache = PrefixCache(model, settings)
+        self.admission = Admission(settings.slots, self.cache)
+        self._model = model
+        self._step_seconds = settings.step_seconds
+        self._budget = Budget(model, settings.step_seconds)
+        self._drafter = Drafter(model.draft_batch if settings.drafts else 0)
+        self._padding = Padding()
+        self._shortlisting = Shortlisting(model.shortlists)
 
     def plan(self) -> Plan:
-        while not self.cache.fits(self.running):
-            self.pause(self.running[-1])
-
-        oldest = min([*self.waiting[:1], *self._prompts()], key=_arrival, default=None)
-        if oldest and self._passes >= MOST_PASSES:
-            self._clear_way_for(oldest)
-
-        streams = [sequence for sequence in self.running if sequence.streaming and sequence.pending]
-        sizes, load = self._pacer.stream_sizes(streams)
-        self._pacer.begin_step(streams, oldest, self._left_now, not all(s.pending for s in self.running))
-        if oldest:
-            load = self._add_prompts(sizes, load, oldest)
-        seconds = self._pacer.cost.seconds(load)
-        is_long = self._pacer.may_run_long and len(sizes) == 1 and seconds > self._limits.step_seconds
-        shortlists = self._shortlisting.wanted_for([s for s, size in sizes.items() if size == s.pending])
-        guesses = {} if load.prompt_tokens or shortlists else self._riders.guesses(streams)
-        drafts = self._riders.drafts(guesses, load.streams, seconds)
-        plain = load.tokens + drafts.total() == load.streams == len(streams)
-        fillers = self._riders.fillers(streams) if plain else None
-        self.cache.make_room(load.tokens + drafts.total() + len(fillers or ()))
-        for sequence, size in drafts.items():
-            sequence.draft(guesses[sequence], size)
-        work = [self._work(sequence, size, drafts[sequence]) for sequence, size in sizes.items()]
-        operations = self.cache.take_operations()
-        for filler in fillers or ():
+        plan = Plan()
+        self.admission.preempt()
+        self._add_streams(plan)
+        if not plan.work or self._budget.allows_prompts:
+            self._add_prompts(plan)
+        plan.expected_seconds = self._budget.cost.seconds(plan.load)
+        plan.shortlists = self._shortlisting.wanted_for([s for s, its in plan.work.items() if its.outputs])
+        if plan.work and not plan.load.prompt_tokens:
+            self._add_drafts(plan)
+            self._add_fillers(plan)
+        self.cache.make_room(sum(len(chunk.tokens) for chunk in plan.chunks))
+        plan.operations = self.cache.take_operations()
+        for filler in plan.fillers or ():
             self.cache.forget_later(filler.sequence_id)
-        return Plan(operations, work, load, seconds, guesses, is_long, shortlists, fillers)
+        return plan
 
     def commit(self, plan: Plan, seconds: float, sampled: abc.Mapping[Sequence, list[int]]) -> None:
         """Record that the plan was computed in `seconds`, and the tokens that it gave."""
-        self._riders.learn(plan, seconds)
-        self._pacer.record(plan, seconds)
-        for work in plan.work:
-            sequence, tokens = work.sequence, sampled.get(work.sequence, [])
+        self._learn(plan, seconds)
+        for sequence, chunk in plan.work.items():
+            tokens, drafted = sampled.get(sequence, []), plan.drafts[sequence]
             # The last token stays pending even if it was drafted, since its logits are yet to be used.
-            wrong = work.drafted and work.drafted - sequence.drafted_right(tokens[:-1][: work.drafted])
-            self.cache.advance(sequence, len(work.chunk.tokens) - wrong, discarded=wrong)
+            wrong = drafted and drafted - sequence.drafted_right(tokens[:-1][:drafted])
+            sequence.computed += len(chunk.tokens) - wrong
+            self.cache.advance(sequence, has_surplus=bool(wrong))
+            if drafted:
+                self.cache.counts.update(drafted_tokens=drafted, accepted_tokens=drafted - wrong)
             if tokens:
-                sequence.append(tokens, plan.guesses.get(sequence))
-            if work.drafted:
-                self.cache.counts.update(drafted_tokens=work.drafted, accepted_tokens=work.drafted - wrong)
+                if guess := plan.guesses.get(sequence):
+                    self._drafter.learn_odds(sequence, guess, tokens)
+                sequence.sample(tokens)
 
-    def _prompts(self) -> list[Sequence]:
-        return [sequence for sequence in self.running if sequence.pending and not sequence.streaming]
+    def commit_late(self, sequence: Sequence, tokens: list[int]) -> None:
+        """Tokens that a grammar settled only after their step."""
+        sequence.sample(tokens)
 
-    def _enqueue(self, sequence: Sequence) -> None:
-        insort(self.waiting, sequence, key=_arrival)
-        self.cache.enter(sequence)
-        self._renew_offer(sequence)
+    def remove(self, sequence: Sequence, *, keep: bool = True) -> None:
+        if sequence.state == "prefill" and sequence.pending and sequence.computed > sequence.cached:
+            self._budget.waste(Load().with_prompt(sequence.cached, sequence.computed - sequence.cached))
+        self.admission.remove(sequence, keep=keep)
 
-    def _renew_offer(self, waiting: Sequence) -> Offer:
-        offer = self.cache.offer(waiting)
-        waiting.expected_cached = offer.length
-        return offer
+    def gives_way(self, plan: Plan, elapsed: float, newcomer: Sequence) -> bool:
+        """Whether a step under way is to be interrupted for a prompt that would have gone before it."""
+        rank, is_far_from_done = self.admission.rank, plan.expected_seconds - elapsed > self._step_seconds
+        may_go = plan.is_long and is_far_from_done and self.admission.has_free_slot
+        if gives_way := may_go and rank(newcomer) < min(map(rank, plan.work)):
+            self._budget.interrupted()
+        return gives_way
 
-    def _clear_way_for(self, overdue: Sequence) -> None:
-        """Those who came after it was refused for lack of room may use the room, but only until it fits."""
-        if overdue.refused_after is None or overdue in self.running:
-            return
-        earlier = [sequence for sequence in self.running if sequence.arrival <= overdue.refused_after]
-        if self._fits(overdue, self.cache.offer(overdue), earlier):
-            while self.running != earlier and not self._fits(
-                overdue, self.cache.offer(overdue), self.running
-            ):
-                self.pause(self.running[-1])
+    def _add_streams(self, plan: Plan) -> None:
+        """One has no token pending while it waits for its grammar, and several once that has forced some."""
+        streams = [s for s in self.admission.running if s.state == "decode" and s.pending]
+        most = max(1, tuning.SMALLEST_BATCH // max(1, sum(stream.pending > 1 for stream in streams)))
+        for stream in streams:
+            plan.work[stream] = self._chunk(stream, min(stream.pending, most))
+        chunks = plan.work.values()
+        plan.load = Load(sum(len(c.tokens) for c in chunks), sum(c.start * len(c.tokens) for c in chunks))
 
-    def _add_prompts(self, sizes: dict[Sequence, int], load: Load, oldest: Sequence) -> Load:
-        prompts = self._prompts()
-        if len(self.running) < self._limits.slots:
-            prompts += self.waiting
-        overdue = oldest if self._passes >= MOST_PASSES else None
-        prompts.sort(key=lambda sequence: (sequence is not overdue, _rank(sequence)))
-
-        first, refusals = None, 0
-        for sequence in prompts:
-            least = sequence.length if self._limits.whole_prompts else 1
-            if sizes and self._pacer.chunk_size(0, least, load) < least:
+    def _add_prompts(self, plan: Plan) -> None:
+        budget = self._budget
+        alone = all(sequence.state == "prefill" and sequence.pending for sequence in self.admission.running)
+        for sequence, wanted, is_shortest in self.admission.turns(
+            long_ones_too=not plan.work or budget.allows_long_prompts
+        ):
+            is_first = not plan.load.prompt_tokens
+            if is_first and plan.work and self._better_apart(plan.work, sequence):
+                plan.work, plan.load, plan.streams_wait = {}, Load(), True
+            size = budget.room(plan.load, sequence.computed, wanted)
+            if self._model.embedding and size < wanted:  # An embedding cannot be computed in chunks.
+                size = wanted if is_first else 0
+            elif is_first and alone and is_shortest and budget.allows_long_steps and size < wanted:
+                size, plan.is_long = min(wanted, self._model.max_batch), True
+            if size:
+                plan.work[sequence] = self._chunk(sequence, size)
+                plan.load = plan.load.with_prompt(sequence.computed, size)
+            if size < wanted or plan.is_long or not budget.room(plan.load, 0, 1):
                 break
-            if not self._pacer.may_prefill(sequence is overdue or _left(sequence) < SHORT_PROMPT):
-                continue
-            computes, end = sequence, sequence.length
-            if sequence not in self.running:
-                if refusals >= _MOST_REFUSALS or len(self.running) == self._limits.slots:
-                    continue
-                offer = self._renew_offer(sequence)
-                if leader := self.cache.leader_of(offer):
-                    computes, end = leader, offer.promised
-                elif not self._admit(sequence, offer):
-                    refusals += 1
-                    continue
-            start = computes.computed
-            size = wanted = min(end, self._next_stop(computes)) - start
-            if size <= 0 or computes in sizes:
-                continue
-            if load.streams and not first and self._better_apart(sizes, computes):
-                self._pacer.set_streams_aside(load)
-                sizes.clear()
-                load = Load()
-            if not sizes and self._pacer.may_run_long and sequence is min(prompts, key=_rank):
-                size = min(size, self._limits.max_batch)
-            elif not self._limits.whole_prompts:
-                size = self._pacer.chunk_size(start, size, load)
-            if size > 0:
-                sizes[computes] = size
-                load = load.with_prompt(start, size)
-                first = first or sequence
-                if size < wanted:
-                    break  # The crumbs that are left would only let another long prompt take a slot.
-        if first:
-            self._passes = 0 if first is oldest else self._passes + 1
-        return load
-
-    def _left_now(self, sequence: Sequence) -> int:
-        if sequence not in self.running:
-            self._renew_offer(sequence)
-        return _left(sequence)
 
     def _better_apart(self, streams: abc.Iterable[Sequence], prompt: Sequence) -> bool:
-        if not self._limits.takes_turns:
-            return False
-        return self.cache.cells_of([*streams, prompt]) - prompt.computed > MOST_FOREIGN_CELLS
+        foreign = self._model.mixing_is_dear and self.cache.cells_of([*streams, prompt]) - prompt.computed
+        return foreign > tuning.MOST_FOREIGN_CELLS
 
-    def _next_stop(self, sequence: Sequence) -> int:
-        # Logits depend a little on a batch's shape. A repeat of this request will compute only its last
-        # token, so where the same reply is expected, compute that token on its own now too.
-        alone = sequence.repeatable and sequence.pending > 1 and not self.cache.memory.needs_checkpoints
-        return min(self.cache.next_stop(sequence), sequence.length - alone)
+    def _add_drafts(self, plan: Plan) -> None:
+        plan.guesses = {} if plan.shortlists else self._drafter.guess(plan.work)
+        if plan.guesses:
+            slack = self._step_seconds / plan.expected_seconds
+            drafts = self._drafter.choose(plan.guesses, plan.load.streams, slack)
+            if drafts and self.cache.fits(self.admission.running, spare=drafts.total()):
+                plan.drafts = drafts
+                for sequence, count in drafts.items():
+                    sequence.write_draft(plan.guesses[sequence].tokens(sequence, count))
+                    plan.work[sequence] = self._chunk(sequence, 1 + count)
 
-    def _admit(self, sequence: Sequence, offer: Offer) -> bool:
-        if not self._fits(sequence, offer, self.running):
-            if sequence.refused_after is None:
-                sequence.refused_after = max(sequence.arrival, self.running[-1].arrival)
-            return False
-        sequence.refused_after = None
-        self.waiting.remove(sequence)
-        insort(self.running, sequence, key=_arrival)
-        self.cache.start(sequence, offer)
-        return True
+    def _add_fillers(self, plan: Plan) -> None:
+        is_plain = not plan.drafts and plan.load.streams == len(plan.work)
+        if self._model.filler_ids and is_plain and not any(sequence.seeded for sequence in plan.work):
+            ids = self._model.filler_ids[: self._padding.fillers_for(len(plan.work))]
+            if not ids or self.cache.fits(self.admission.running, spare=len(ids)):
+                token = next(iter(plan.work)).tokens[:1]
+                plan.fillers = [Chunk(sequence_id, 0, token, 1, 1) for sequence_id in ids]
 
-    def _fits(self, sequence: Sequence, offer: Offer, beside: list[Sequence]) -> bool:
-        return self.cache.fits(beside, (sequence, offer), spare=_HEADROOM * len(beside))
+    def _chunk(self, sequence: Sequence, size: int) -> Chunk:
+        """It wants logits for the sequence's last token, and for each drafted one."""
+        start, outputs = sequence.computed, max(0, size - sequence.pending + 1)
+        tokens = sequence.with_draft(outputs)[start : start + size]
+        return Chunk(self.cache.id_of(sequence), start, tokens, outputs, sequence.prompt_length)
 
-    def _work(self, sequence: Sequence, size: int, drafted: int) -> Work:
-        start, end = sequence.computed, sequence.computed + size
-        tokens, outputs = (
-            sequence.with_draft(drafted)[start : end + drafted],
-            (end == sequence.length) + drafted,
-        )
-        return Work(
-            sequence, Chunk(self.cache.id_of(sequence), start, tokens, outputs, sequence.prompt_length)
-        )
-
-
-def _left(sequence: Sequence) -> int:
-    return sequence.length - (sequence.computed or sequence.expected_cached)
-
-
-def _rank(sequence: Sequence) -> tuple[int, int]:
-    """Prompts of about the same length keep their order of arrival."""
-    return _left(sequence) // SHORT_PROMPT, sequence.arrival
+    def _learn(self, plan: Plan, seconds: float) -> None:
+        start = next((sequence.computed for sequence in plan.work if sequence.state == "prefill"), 0)
+        self._budget.spend(plan.load, start, seconds, streams_waited=plan.streams_wait)
+        self._padding.learn(0 if plan.fillers is None else len(plan.work), bool(plan.fillers), seconds)
+        if plan.guesses:
+            self._drafter.learn_cost(plan.load.streams, plan.drafts.total(), seconds / plan.expected_seconds)
+        if not plan.drafts:
+            self._budget.cost.learn(plan.load, seconds)

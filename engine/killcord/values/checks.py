@@ -1,12 +1,14 @@
-"""Checks of single values, shared by requests and settings. Each `not_` returns the complaint, or None."""
+"""Checks of what users give. Each `not_` returns the complaint, or None."""
 
 import json
-import math
-import reprlib
 import sys
 from collections.abc import Mapping
-from numbers import Integral, Real
-from typing import Any
+from functools import cache
+from types import NoneType
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
+
+import msgspec
+import numpy as np
 
 from killcord.values.errors import InvalidRequest
 
@@ -23,12 +25,29 @@ def refuse(place: str, complaint: str | bool | None) -> None:
         raise refusal(place, str(complaint))
 
 
-def not_integer(value: object, low: float = -math.inf, high: float = math.inf) -> str | None:
-    return _not_within(value, Integral, "an integer", low, high)
+def checked(value: object, kind: Any, place: str) -> Any:
+    """A plain copy, if it fits the type and its `Meta`. numpy's numbers count as Python's."""
+    try:
+        return msgspec.convert(msgspec.to_builtins(value, builtin_types=[bytes], enc_hook=_plain), kind)
+    except (msgspec.ValidationError, TypeError) as error:
+        raise refusal(place, f"is not valid: {error}") from None
 
 
-def not_number(value: object, low: float, high: float = math.inf) -> str | None:
-    return _not_within(value, Real, "a number", low, high)
+def check_fields(instance: object) -> None:
+    """Replace each `Annotated` field of a frozen dataclass by its checked copy."""
+    cls: type = type(instance)
+    for name, kind, default in _annotated(cls):
+        if (value := getattr(instance, name)) is not default:
+            object.__setattr__(instance, name, value := checked(value, kind, name))
+            refuse(name, isinstance(value, str) and not_text(value))
+
+
+def offsets(value: object, length: int, place: str) -> tuple[int, ...]:
+    if value == ():
+        return ()
+    found: tuple[int, ...] = checked(value, tuple[Annotated[int, msgspec.Meta(ge=0)], ...], place)
+    refuse(place, max(found, default=0) > length and f"must be offsets from 0 to {length}")
+    return found
 
 
 def not_text(value: object) -> str | None:
@@ -39,16 +58,6 @@ def not_text(value: object) -> str | None:
     except UnicodeEncodeError as error:
         return f"has half a surrogate pair at character {error.start}"
     return None
-
-
-def not_offsets(value: object, length: int) -> str | None:
-    if not isinstance(value, list | tuple):
-        return "must be a list of offsets"
-    return next((f"each {complaint}" for at in value if (complaint := not_integer(at, 0, length))), None)
-
-
-def not_flag(value: object) -> str | None:
-    return None if isinstance(value, bool) else f"must be true or false, not {reprlib.repr(value)}"
 
 
 def not_list(value: object, limit: int) -> str | None:
@@ -88,12 +97,22 @@ def json_object(value: object, place: str, limit: int) -> dict[str, Any]:
     return dict(json.loads(text))
 
 
-def _not_within(value: object, kind: type, noun: str, low: float, high: float) -> str | None:
-    # Written so that NaN, which compares false with everything, is refused too.
-    if isinstance(value, kind) and not isinstance(value, bool) and low <= value <= high:  # type: ignore[operator]
-        return None
-    if high < math.inf:
-        noun += f" from {low} to {high}"
-    elif low > -math.inf:
-        noun += f" of at least {low}"
-    return f"must be {noun}, not {reprlib.repr(value)}"
+@cache
+def _annotated(cls: type) -> list[tuple[str, Any, object]]:
+    """msgspec takes no constraint on a union, so one on `X | None` is put on the X."""
+    found = []
+    for name, hint in get_type_hints(cls, include_extras=True).items():
+        if get_origin(hint) is Annotated:
+            kind, meta = get_args(hint)
+            is_optional = NoneType in get_args(kind)
+            hint = Annotated[get_args(kind)[0], meta] | None if is_optional else hint
+            found.append((name, hint, getattr(cls, name)))
+    return found
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"it is a {type(value).__name__}")

@@ -6,6 +6,8 @@ from itertools import groupby
 from typing import Literal
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from killcord.values.tools import ToolCall
 
@@ -185,6 +187,14 @@ class Result:
     @property
     def cache(self) -> CacheReport:
         return self.choices[0].finished.cache
+
+
+@dataclass(frozen=True, slots=True)
+class Embeddings:
+    """A row of length 1 for each input, in their order."""
+
+    vectors: NDArray[np.float32]
+    prompt_tokens: int
 
 
 def merged(events: Iterable[Event]) -> Iterator[Event]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, groupby
 from typing import Any, Literal, get_args
 
-from killcord.values.checks import not_offsets, not_text, refusal
+from killcord.values.checks import not_text, offsets, refusal
 from killcord.values.errors import InvalidRequest
 from killcord.values.tools import ToolCall, read_calls
 
@@ -51,8 +51,7 @@ def _read(given: Message | Mapping[str, Any], place: str) -> Message:
         value = getattr(message, name)
         if (value is not None or name in ("content", "reasoning")) and (complaint := not_text(value)):
             raise refusal(f"{place}.{name}", complaint)
-    if complaint := not_offsets(message.checkpoints, len(message.content)):
-        raise refusal(f"{place}.checkpoints", complaint)
+    offsets(message.checkpoints, len(message.content), f"{place}.checkpoints")
     for name in ("reasoning", "tool_calls"):
         if getattr(message, name) and message.role != "assistant":
             raise refusal(f"{place}.{name}", "belongs only in an assistant's message")

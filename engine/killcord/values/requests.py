@@ -4,84 +4,60 @@ import copy
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from numbers import Integral
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from killcord.values.checks import (
-    json_object,
-    not_flag,
-    not_integer,
-    not_number,
-    not_offsets,
-    not_text,
-    refuse,
-)
+from msgspec import Meta
+
+from killcord.values.checks import check_fields, checked, json_object, not_text, offsets, refusal, refuse
+from killcord.values.errors import InvalidRequest
 from killcord.values.messages import Message, in_order_of_calls, read_messages
 from killcord.values.outputs import Output, read_output
 from killcord.values.tools import Tool, ToolChoice, read_tool_choice, read_tools
 
-MAX_CHOICES = 128
-MAX_ALTERNATIVES = 20
-MAX_BIASES = 32_768
-MAX_STOP_STRINGS = 64
-MAX_STOP_LENGTH = 1024
-MAX_NAMESPACE_LENGTH = 1024
 MAX_OPTIONS_SIZE = 256 * 1024
-_OWN_VARIABLES = frozenset(
-    {
-        "messages",
-        "tools",
-        "add_generation_prompt",
-        "bos_token",
-        "eos_token",
-        "raise_exception",
-        "strftime_now",
-    }
-)
+_Stops = Annotated[tuple[Annotated[str, Meta(max_length=1024)], ...], Meta(max_length=64)]
+_Biases = Annotated[
+    dict[Annotated[int, Meta(ge=0)], Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=32_768)
+]
+_OWN_VARIABLES = {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
+_OWN_VARIABLES |= {"raise_exception", "strftime_now"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """The options that chats and completions share. See docs/library.md."""
+    """The options that chats and completions share. This is the only place where one is declared.
 
-    max_tokens: int | None = None
+    Its `Meta` is its validation, and every HTTP API takes it under the same name.
+    """
+
+    max_tokens: Annotated[int | None, Meta(ge=1)] = None
     # None leaves each of these five to the model: see `Sampling`.
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repeat_penalty: float | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
+    temperature: Annotated[float | None, Meta(ge=0, le=100)] = None
+    top_k: Annotated[int | None, Meta(ge=0)] = None
+    top_p: Annotated[float | None, Meta(ge=0, le=1)] = None
+    min_p: Annotated[float | None, Meta(ge=0, le=1)] = None
+    repeat_penalty: Annotated[float | None, Meta(ge=0.01, le=100)] = None
+    presence_penalty: Annotated[float, Meta(ge=-2, le=2)] = 0.0
+    frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] = 0.0
+    seed: Annotated[int | None, Meta()] = None
+    n: Annotated[int, Meta(ge=1, le=128)] = 1
+    logprobs: Annotated[int | None, Meta(ge=0, le=20)] = None
+    ignore_eos: Annotated[bool, Meta()] = False
+    namespace: Annotated[str | None, Meta(max_length=1024)] = ""
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    seed: int | None = None
     stop: str | Sequence[str] = ()
-    n: int = 1
-    logprobs: int | None = None
-    ignore_eos: bool = False
-    namespace: str | None = ""
     output: Output | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "stop", () if self.stop is None else _as_tuple(self.stop))
-        _refuse(
-            max_tokens=self.max_tokens is not None and not_integer(self.max_tokens, 1),
-            temperature=self.temperature is not None and not_number(self.temperature, 0, 100),
-            top_k=self.top_k is not None and not_integer(self.top_k, 0),
-            top_p=self.top_p is not None and not_number(self.top_p, 0, 1),
-            min_p=self.min_p is not None and not_number(self.min_p, 0, 1),
-            repeat_penalty=self.repeat_penalty is not None and not_number(self.repeat_penalty, 0.01, 100),
-            presence_penalty=not_number(self.presence_penalty, -2, 2),
-            frequency_penalty=not_number(self.frequency_penalty, -2, 2),
-            logit_bias=self.logit_bias is not None and _not_bias(self.logit_bias),
-            seed=self.seed is not None and not_integer(self.seed),
-            stop=_not_stops(self.stop),
-            namespace=self.namespace is not None and _not_namespace(self.namespace),
-            n=not_integer(self.n, 1, MAX_CHOICES),
-            logprobs=self.logprobs is not None and not_integer(self.logprobs, 0, MAX_ALTERNATIVES),
-        )
-        # Copied, since the worker thread reads it later.
-        object.__setattr__(self, "logit_bias", dict(self.logit_bias or {}))
-        object.__setattr__(self, "output", read_output(self.output))
+        check_fields(self)
+        stop = [self.stop] if isinstance(self.stop, str) else self.stop
+        self._set("stop", checked(stop, _Stops, "stop") if stop not in (None, ()) else ())
+        refuse("stop", not_text("".join(self.stop)))
+        self._set("logit_bias", checked(self.logit_bias, _Biases, "logit_bias") if self.logit_bias else {})
+        self._set("output", read_output(self.output))
+
+    def _set(self, name: str, value: object) -> None:
+        object.__setattr__(self, name, value)
 
     @property
     def size(self) -> int:
@@ -117,11 +93,11 @@ class ChatRequest(Request):
     _: KW_ONLY
     tools: Sequence[Tool | Mapping[str, Any]] = ()
     tool_choice: ToolChoice = "auto"
-    parallel_tool_calls: bool = True
-    reasoning: bool | None = None
-    reasoning_effort: str | None = None
-    reasoning_budget: int | None = None
-    continue_last: bool = False
+    parallel_tool_calls: Annotated[bool, Meta()] = True
+    reasoning: Annotated[bool | None, Meta()] = None
+    reasoning_effort: Annotated[str | None, Meta(pattern=r"^[A-Za-z]{1,32}\Z")] = None
+    reasoning_budget: Annotated[int | None, Meta(ge=0)] = None
+    continue_last: Annotated[bool, Meta()] = False
     template_options: Mapping[str, Any] = field(default_factory=dict)
     conversation: tuple[Message, ...] = field(init=False, repr=False, compare=False)
     functions: tuple[Tool, ...] = field(init=False, repr=False, compare=False)  # the tools, checked
@@ -129,23 +105,17 @@ class ChatRequest(Request):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "conversation", in_order_of_calls(read_messages(self.messages)))
-        object.__setattr__(self, "functions", read_tools(self.tools))
-        object.__setattr__(self, "tool_choice", read_tool_choice(self.tool_choice, self.functions))
+        self._set("conversation", in_order_of_calls(read_messages(self.messages)))
+        self._set("functions", read_tools(self.tools))
+        self._set("tool_choice", read_tool_choice(self.tool_choice, self.functions))
         given = {} if self.template_options is None else self.template_options
         options = json_object(given, "template_options", MAX_OPTIONS_SIZE)
-        object.__setattr__(self, "template_options", options)
+        self._set("template_options", options)
         taken = sorted(options.keys() & _OWN_VARIABLES)
-        _refuse(
-            parallel_tool_calls=not_flag(self.parallel_tool_calls),
-            reasoning=self.reasoning is not None and not_flag(self.reasoning),
-            reasoning_effort=self.reasoning_effort is not None and _not_effort(self.reasoning_effort),
-            reasoning_budget=self.reasoning_budget is not None and not_integer(self.reasoning_budget, 0),
-            continue_last=not_flag(self.continue_last) or (self.continue_last and self._not_continuable()),
-            template_options=bool(taken) and f"cannot set {', '.join(taken)}",
-        )
+        refuse("template_options", bool(taken) and f"cannot set {', '.join(taken)}")
+        refuse("continue_last", self.continue_last and self._not_continuable())
         size = sum(m.size for m in self.conversation) + sum(tool.size for tool in self.functions)
-        object.__setattr__(self, "_size", size + (len(str(options)) if options else 0))
+        self._set("_size", size + (len(str(options)) if options else 0))
 
     @property
     def size(self) -> int:
@@ -185,69 +155,37 @@ class CompletionRequest(Request):
     def with_prompt(self, prompt: str | Sequence[int]) -> Self:
         """The same options, which are neither checked nor copied again, for another prompt."""
         request = copy.copy(self)
-        object.__setattr__(request, "prompt", prompt)
+        request._set("prompt", prompt)
         request._check_prompt()
         return request
 
     def _check_prompt(self) -> None:
-        if isinstance(self.prompt, str):
-            _refuse(prompt=not_text(self.prompt))
-        else:
-            _refuse(prompt=_not_token_ids(self.prompt))
-            object.__setattr__(self, "prompt", tuple(self.prompt))
-        _refuse(checkpoints=not_offsets(self.checkpoints, len(self.prompt)))
+        prompt: object = self.prompt
+        if isinstance(prompt, str):
+            refuse("prompt", not_text(prompt))
+        else:  # Without a copy of each id, since there can be millions.
+            ids = tuple(prompt) if isinstance(prompt, Collection) else (None,)
+            are_ids = all(issubclass(kind, Integral) for kind in set(map(type, ids)))
+            if isinstance(prompt, bytes | Mapping) or not are_ids:
+                raise refusal("prompt", "must be a string or a list of token ids")
+            self._set("prompt", ids)
+        self._set("checkpoints", offsets(self.checkpoints, len(self.prompt), "checkpoints"))
 
 
-def _refuse(**complaints: str | bool | None) -> None:
-    for name, complaint in complaints.items():
-        refuse(name, complaint)
+Inputs = str | Iterable[str | Sequence[int]]
 
 
-def _not_effort(value: object) -> str | None:
-    is_word = isinstance(value, str) and value.isascii() and value.isalpha() and len(value) <= 32
-    return None if is_word else "must be a word such as 'low', 'medium' or 'high'"
+@dataclass(frozen=True)
+class EmbeddingRequest(CompletionRequest):
+    """One input of `Engine.embed`. Of a completion's fields it uses only `prompt`."""
 
 
-def _as_tuple(value: object) -> tuple[object, ...]:
-    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
-
-
-def _not_token_ids(value: object) -> str | None:
-    is_list = isinstance(value, Collection) and not isinstance(value, bytes | Mapping)
-    if is_list and all(issubclass(kind, Integral) for kind in set(map(type, _as_tuple(value)))):
-        return None
-    return "must be a string or a list of token ids"
-
-
-def _not_namespace(value: object) -> str | None:
-    too_long = (
-        f"is longer than {MAX_NAMESPACE_LENGTH} characters"
-        if len(str(value)) > MAX_NAMESPACE_LENGTH
-        else None
-    )
-    return not_text(value) or too_long
-
-
-def _not_bias(biases: object) -> str | None:
-    if not isinstance(biases, Mapping):
-        return "must map token ids to numbers"
-    if len(biases) > MAX_BIASES:
-        return f"has {len(biases)} entries; the limit is {MAX_BIASES}"
-    for token, bias in biases.items():
-        if complaint := not_integer(token, 0):
-            return f"keys are token ids: each {complaint}"
-        if complaint := not_number(bias, -100, 100):
-            return f"for token {token} {complaint}"
-    return None
-
-
-def _not_stops(value: object) -> str | None:
-    stops = _as_tuple(value)
-    if len(stops) > MAX_STOP_STRINGS:
-        return f"has {len(stops)} strings; the limit is {MAX_STOP_STRINGS}"
-    for stop in stops:
-        if complaint := not_text(stop):
-            return complaint
-        if len(str(stop)) > MAX_STOP_LENGTH:
-            return f"has a string of {len(str(stop))} characters; the limit is {MAX_STOP_LENGTH}"
-    return None
+def embedding_requests(inputs: Inputs) -> list[EmbeddingRequest]:
+    requests: list[EmbeddingRequest] = []
+    for index, given in enumerate([inputs] if isinstance(inputs, str) else inputs):
+        try:
+            requests.append(requests[0].with_prompt(given) if requests else EmbeddingRequest(given))
+        except InvalidRequest as error:
+            place = f"input[{index}]"
+            raise InvalidRequest(str(error).replace("prompt", place, 1), place) from None
+    return requests

@@ -1,16 +1,27 @@
-"""One line of tokens that the engine is to compute and extend."""
+"""A prompt, and the line of tokens that grows from it."""
 
 from bisect import bisect_right
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from killcord.drafting.lookup import Guess, Lookup
 from killcord.values.events import CacheReport
+from killcord.values.status import Phase
 
 Tokens = NDArray[np.int32]
+State = Phase | Literal["gone"]
+Move = Literal["admit", "sample", "pause", "leave"]
+
+TRANSITIONS: Mapping[State, Mapping[Move, State]] = {
+    "waiting": {"admit": "prefill", "leave": "gone"},
+    "prefill": {"sample": "decode", "pause": "paused", "leave": "gone"},
+    "decode": {"sample": "decode", "pause": "paused", "leave": "gone"},
+    "paused": {"admit": "prefill", "leave": "gone"},
+    "gone": {},
+}
 _LOOSE_END = 4  # last tokens of a raw prompt, which may be tokenised differently once more text follows
 
 
@@ -36,37 +47,56 @@ class Prompt:
         return index if index >= 0 and token < self.reply_start else None
 
 
+@dataclass(eq=False)
 class Sequence:
-    """Has tokens wanted (`length`) and tokens `computed`; every step works on the difference."""
+    """Has tokens wanted (`length`) and tokens `computed`; every step works on the difference.
 
-    def __init__(
-        self,
-        prompt: Prompt,
-        max_new_tokens: int,
-        namespace: Hashable = "",
-        repeatable: bool = False,
-        seeded: bool = False,
-        shortlist_suffices: bool = False,
-    ) -> None:
-        self.prompt = prompt
-        self.namespace = namespace
-        self.repeatable = repeatable
-        # Drafts and fillers shape batches by the clock, and with them the rounding that a seed is to repeat.
-        self.seeded = seeded
-        self.shortlist_suffices = shortlist_suffices
-        self.prompt_length = self.length = len(prompt.tokens)
-        self._bytes = bytearray(4 * (self.length + max_new_tokens))  # which can be searched without a copy
-        self._buffer = np.frombuffer(self._bytes, np.int32)
-        self.lookup = Lookup()
-        self._buffer[: self.length] = prompt.tokens
+    Only the scheduler changes it.
+    """
+
+    prompt: Prompt
+    max_new_tokens: int
+    namespace: Hashable = ""
+    is_private: bool = False  # no later request can name its namespace, so nothing of it is kept
+    repeatable: bool = False  # the same request is expected to get the same reply
+    seeded: bool = False  # so no batch may be shaped by the clock: that changes how logits round
+    shortlist_suffices: bool = False
+
+    def __post_init__(self) -> None:
+        self.state: State = "waiting"
+        self.arrival = 0  # its place in the order of arrival
         self.computed = 0
-        self._sampled_at = 0
-        self.arrival = 0
-        self.arrived_at = 0.0
-        self.refused_after: int | None = None  # the youngest that ran when the pool first had no room for it
-        self.expected_cached = 0  # while it waits: what the cache had when last asked
         self.cached = 0
-        self.report: CacheReport | None = None  # set, with `cached`, when it first starts
+        self.report: CacheReport | None = None  # set, with `cached`, when it is first admitted
+        self.prompt_length = self.length = len(self.prompt.tokens)
+        self.token_bytes = bytearray(4 * (self.length + self.max_new_tokens))  # to search without a copy
+        self._buffer = np.frombuffer(self.token_bytes, np.int32)
+        self._buffer[: self.length] = self.prompt.tokens
+
+    def admit(self, cached: int, report: CacheReport) -> None:
+        if self.state == "waiting":
+            self.cached, self.report = cached, report
+        self._move("admit")
+        self.computed = cached
+
+    def sample(self, tokens: list[int]) -> None:
+        self._move("sample")
+        self._buffer[self.length : self.length + len(tokens)] = tokens
+        self.length += len(tokens)
+
+    def pause(self) -> None:
+        self._move("pause")
+        self.computed = 0
+
+    def leave(self) -> None:
+        self._move("leave")
+
+    def _move(self, move: Move) -> None:
+        self.state = TRANSITIONS[self.state][move]
+
+    @property
+    def has_slot(self) -> bool:
+        return self.state in ("prefill", "decode")
 
     @property
     def tokens(self) -> Tokens:
@@ -81,21 +111,13 @@ class Sequence:
         return self.length - self.prompt_length
 
     @property
-    def streaming(self) -> bool:
-        """Whether all that is pending came from its latest sampling."""
-        return self.computed >= self._sampled_at > 0
-
-    @property
     def room(self) -> int:
         """How many more tokens it may generate."""
-        return len(self._buffer) - self.length
+        return self.max_new_tokens - self.generated
 
-    def guess(self) -> Guess | None:
-        return None if self.seeded or self.pending > 1 else self.lookup.guess(self._bytes, self.length)
-
-    def draft(self, guess: Guess, count: int) -> None:
-        """Write guessed tokens past the end. Where the guess runs into itself, it repeats."""
-        self._buffer[self.length : self.length + count] = self._guessed(guess, count)
+    def write_draft(self, tokens: Tokens) -> None:
+        """Guessed tokens stand past the end, until sampled ones take their place."""
+        self._buffer[self.length : self.length + len(tokens)] = tokens
 
     def with_draft(self, count: int) -> Tokens:
         return self._buffer[: self.length + count]
@@ -104,12 +126,3 @@ class Sequence:
         """How many of these, from the first on, the draft has too."""
         misses = np.flatnonzero(self._buffer[self.length : self.length + len(tokens)] != tokens)
         return int(misses[0]) if len(misses) else len(tokens)
-
-    def append(self, tokens: list[int], guess: Guess | None = None) -> None:
-        if guess:  # Even one that was not drafted shows how good guesses are.
-            self.lookup.learn(guess, (self._guessed(guess, len(tokens)) == tokens).tolist())
-        self._sampled_at, self.length = self.length, self.length + len(tokens)
-        self._buffer[self._sampled_at : self.length] = tokens
-
-    def _guessed(self, guess: Guess, count: int) -> Tokens:
-        return np.resize(self._buffer[guess.start : min(guess.start + count, self.length)], count)

@@ -1,12 +1,17 @@
-"""What an engine is opened with."""
+"""What one model is opened with. This is the only place where a setting is declared.
+
+Its `Meta` is its validation. With a description it is also a flag of `killcord serve`, and a variable.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Annotated, Literal
+
+from msgspec import Meta
 
 from killcord.values.chat_template import not_chat_template
-from killcord.values.checks import not_flag, not_integer, not_number, not_text
-from killcord.values.errors import InvalidSettings
+from killcord.values.checks import check_fields
+from killcord.values.errors import InvalidRequest, InvalidSettings
 from killcord.values.observer import Observer, Progress
 
 KVType = Literal["f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"]
@@ -18,52 +23,58 @@ DEFAULT_TOKENS = 32_768  # the most that `ctx` and `kv_tokens` choose for themse
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """`None` lets the engine choose; `Engine.info` tells what it chose. See docs/library.md."""
+    """`None` lets the engine choose; `Engine.info` tells what it chose."""
 
-    slots: int = 16
-    queue: int = 256
-    ctx: int | None = None
-    kv_tokens: int | None = None
-    default_max_tokens: int = 8192
-    threads: int | None = None
-    gpu_layers: int | None = None
-    kv_type: KVType = "f16"
-    flash_attention: bool | None = None
-    chat_template: str | None = None
-    checkpoint_step: int = 256
-    checkpoint_bytes: int | None = None
-    drafts: bool = True
-    device_sampling: bool | None = None
-    step_seconds: float = 0.1
-    delivery_seconds: float = 0.1
-    stall_seconds: float = 30.0
+    slots: Annotated[int, Meta(ge=1, le=MAX_SEQUENCES - 1, description="Requests that run at once.")] = 16
+    queue: Annotated[int, Meta(ge=0, description="Requests that may wait; the next gets 429.")] = 256
+    ctx: Annotated[
+        int | None,
+        Meta(
+            ge=2, le=MAX_TOKENS, description="The longest request, in tokens. Default: the model's, to 32768."
+        ),
+    ] = None
+    kv_tokens: Annotated[
+        int | None,
+        Meta(ge=2, le=MAX_TOKENS, description="The pool that all requests share. Default: 32768 if it fits."),
+    ] = None
+    default_max_tokens: Annotated[int, Meta(ge=1, description="The cap on a reply that names none.")] = 8192
+    threads: Annotated[
+        int | None, Meta(ge=1, le=512, description="Compute threads. Default: one for each free core.")
+    ] = None
+    gpu_layers: Annotated[
+        int | None, Meta(ge=-1, le=2**30, description="Layers on the GPU. Default: all.")
+    ] = None
+    kv_type: Annotated[KVType, Meta(description="The number format of the pool.")] = "f16"
+    flash_attention: Annotated[bool | None, Meta(description="llama.cpp's quicker attention.")] = None
+    device_sampling: Annotated[
+        bool | None, Meta(description="Pick a crowd's likeliest tokens on the GPU.")
+    ] = None
+    chat_template: Annotated[
+        str | None, Meta(description="A Jinja file, in place of the model's own.", extra={"from_file": True})
+    ] = None
+    checkpoint_step: Annotated[
+        int, Meta(ge=1, description="Tokens between checkpoints, where a model needs them.")
+    ] = 256
+    checkpoint_bytes: Annotated[
+        int | None,
+        Meta(ge=0, description="The budget for checkpoints. Default: a quarter of the free memory."),
+    ] = None
+    drafts: Annotated[bool, Meta(description="Compute guessed tokens ahead.")] = True
+    step_seconds: Annotated[float, Meta(ge=0.001, le=3600, description="The target for one batch.")] = 0.1
+    delivery_seconds: Annotated[
+        float, Meta(ge=0, le=1, description="How long tokens in mid-stream may wait for more.")
+    ] = 0.1
+    stall_seconds: Annotated[float, Meta(ge=0.001, description="A step this long turns health bad.")] = 30.0
     observer: Observer | None = None
     on_progress: Callable[[Progress], None] | None = None
 
     def __post_init__(self) -> None:
-        complaints = {
-            "slots": not_integer(self.slots, 1, MAX_SEQUENCES - 1),
-            "queue": not_integer(self.queue, 0),
-            "ctx": self.ctx is not None and not_integer(self.ctx, 2, MAX_TOKENS),
-            "kv_tokens": self.kv_tokens is not None and not_integer(self.kv_tokens, 2, MAX_TOKENS),
-            "default_max_tokens": not_integer(self.default_max_tokens, 1),
-            "threads": self.threads is not None and not_integer(self.threads, 1, 512),
-            "gpu_layers": self.gpu_layers is not None and not_integer(self.gpu_layers, -1, 2**30),
-            "kv_type": self.kv_type not in get_args(KVType) and f"must be one of {get_args(KVType)}",
-            "flash_attention": self.flash_attention is not None and not_flag(self.flash_attention),
-            "device_sampling": self.device_sampling is not None and not_flag(self.device_sampling),
-            "drafts": not_flag(self.drafts),
-            "chat_template": self.chat_template is not None
-            and (not_text(self.chat_template) or not_chat_template(self.chat_template)),
-            "checkpoint_step": not_integer(self.checkpoint_step, 1),
-            "checkpoint_bytes": self.checkpoint_bytes is not None and not_integer(self.checkpoint_bytes, 0),
-            "step_seconds": not_number(self.step_seconds, 0.001, 3600),
-            "delivery_seconds": not_number(self.delivery_seconds, 0, 1),
-            "stall_seconds": not_number(self.stall_seconds, 0.001),
-        }
-        for name, complaint in complaints.items():
-            if complaint:
-                raise InvalidSettings(f"{name} {complaint}")
+        try:
+            check_fields(self)
+        except InvalidRequest as error:
+            raise InvalidSettings(str(error)) from None
+        if self.chat_template is not None and (complaint := not_chat_template(self.chat_template)):
+            raise InvalidSettings(f"chat_template {complaint}")
         if self.ctx and self.kv_tokens and self.ctx > self.kv_tokens:
             raise InvalidSettings(
                 f"ctx ({self.ctx}) is larger than kv_tokens ({self.kv_tokens}): "

@@ -8,7 +8,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from killcord.values.checks import json_object, not_flag, not_json, not_list, not_text, refusal, refuse
+from killcord.values.checks import (
+    MAX_VALUES,
+    checked,
+    json_object,
+    not_json,
+    not_list,
+    not_text,
+    refusal,
+    refuse,
+)
 
 MAX_TOOLS = 512
 MAX_CALLS = 1024  # in one message
@@ -56,7 +65,8 @@ def call_id(seed: str, length: int | None) -> str:
 def parsed_arguments(call: ToolCall) -> dict[str, Any]:
     """What is no JSON object, such as a call that was cut short, is shown to the model as it was written."""
     try:
-        arguments = json.loads(call.arguments.strip() or "{}")
+        too_many = sum(map(call.arguments.count, "[{,")) > MAX_VALUES  # to build while all threads wait
+        arguments = None if too_many else json.loads(call.arguments.strip() or "{}")
     except (ValueError, RecursionError):
         arguments = None
     usable = isinstance(arguments, dict) and not not_json(arguments)
@@ -105,7 +115,7 @@ def _read_tool(given: Any, place: str) -> Tool:
         complaint = f"must be 1 to 128 letters, digits or any of _ - . : /, not {reprlib.repr(given.name)}"
         raise refusal(f"{place}.name", complaint)
     refuse(f"{place}.description", not_text(given.description))
-    refuse(f"{place}.strict", not_flag(given.strict))
+    checked(given.strict, bool, f"{place}.strict")
     parameters = json_object(given.parameters, f"{place}.parameters", MAX_SCHEMA_SIZE)
     refuse(
         f"{place}.parameters", parameters.get("type", "object") != "object" and "must have the type 'object'"

@@ -8,7 +8,7 @@ from killcord import Finished, Reasoning, Text, ToolCallStarted, Usage
 from killcord_server.dialects import anthropic
 from killcord_server.dialects.base import JSON, Failure, Stamp
 from killcord_server.dialects.blocks import Block, BlockEncoder, Delta
-from killcord_server.dialects.sealing import seal
+from killcord_server.dialects.transcript import seal
 
 _STOP_REASONS = {
     "end_of_turn": "end_turn",

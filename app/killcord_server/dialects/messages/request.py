@@ -11,20 +11,19 @@ from killcord_server.dialects.base import (
     Call,
     Unsupported,
     read_as,
-    read_body,
     refusal,
     unsupported_type,
 )
 from killcord_server.dialects.messages.reply import MessageEncoder
 from killcord_server.dialects.messages.turns import Turn, read_turns
-from killcord_server.dialects.options import UNSUPPORTED, ChatBody, Options
+from killcord_server.dialects.options import ChatBody, Options
 from killcord_server.dialects.outputs import read_format
 from killcord_server.dialects.toolbox import Function, Toolbox
 
-_UNSUPPORTED: Unsupported = UNSUPPORTED | {"container": [], "mcp_servers": [[]]}
+_UNSUPPORTED: Unsupported = {"container": [], "mcp_servers": [[]]}
 
 
-class _Thinking(msgspec.Struct, frozen=True):
+class _ThinkingConfig(msgspec.Struct, frozen=True):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: int | None = None
     display: str | None = None
@@ -45,13 +44,12 @@ class _Tool(Function, rename={"parameters": "input_schema"}):
     parameters: JSON | None = None
 
 
-class _Body(ChatBody, kw_only=True):
+class _MessagesBody(ChatBody, kw_only=True):
     messages: list[Turn]
     system: str | list[Any] = ""
-    stop_sequences: list[str] | None = None
     tools: list[JSON] = msgspec.field(default_factory=list)
     tool_choice: _ToolChoice = _ToolChoice("auto")
-    thinking: _Thinking | None = None
+    thinking: _ThinkingConfig | None = None
     output_config: _OutputConfig = _OutputConfig()
     output_format: JSON | None = None  # where `output_config.format` was while it was in beta
     cache_control: JSON | None = None
@@ -62,10 +60,9 @@ class _Body(ChatBody, kw_only=True):
 
 
 def read(data: bytes) -> Call:
-    body = read_body(data, _Body, _UNSUPPORTED)
+    body, options = _MessagesBody.read(data, _UNSUPPORTED)
     if not body.messages:
         raise refusal("messages", "must be a list of at least one message")
-    options = body.options()
     transcript = read_turns(body.system, body.messages)
     if body.cache_control:
         transcript.add_checkpoint()
@@ -80,7 +77,7 @@ def read(data: bytes) -> Call:
     return Call([options.chat()], body.stream, encoder, body.model, options.names)
 
 
-def _read_tools(body: _Body, options: Options) -> None:
+def _read_tools(body: _MessagesBody, options: Options) -> None:
     toolbox = Toolbox()
     for index, tool in enumerate(body.tools):
         place = f"tools[{index}]"
@@ -99,7 +96,7 @@ def _read_tools(body: _Body, options: Options) -> None:
     options.set("parallel_tool_calls", is_parallel, "tool_choice.disable_parallel_tool_use")
 
 
-def _read_thinking(body: _Body, options: Options) -> None:
+def _read_thinking(body: _MessagesBody, options: Options) -> None:
     options.set("reasoning_effort", body.output_config.effort, "output_config.effort")
     if body.thinking:
         options.set("reasoning", body.thinking.type != "disabled", "thinking")

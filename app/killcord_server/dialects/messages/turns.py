@@ -8,8 +8,7 @@ import msgspec
 
 from killcord import ToolCall
 from killcord_server.dialects.base import JSON, read_as, refusal, unsupported_type
-from killcord_server.dialects.sealing import unseal
-from killcord_server.dialects.transcript import Speaker, Transcript
+from killcord_server.dialects.transcript import Speaker, Transcript, unseal
 
 # Claude Code opens its system prompt with this. Its values change, which would spoil the whole cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
@@ -26,7 +25,7 @@ class _Block(msgspec.Struct):
     cache_control: JSON | None = None
 
 
-class _Text(msgspec.Struct):
+class _TextBlock(msgspec.Struct):
     text: str
 
 
@@ -56,7 +55,7 @@ def read_turns(system: str | list[Any], turns: Sequence[Turn]) -> Transcript:
     for kind, block, place in _blocks(system, "system", transcript):
         if kind != "text":
             raise unsupported_type(place, kind)
-        if text := _BILLING_LINE.sub("", read_as(block, _Text, place).text):
+        if text := _BILLING_LINE.sub("", read_as(block, _TextBlock, place).text):
             transcript.speak("system", "system")
             transcript.add_text(text)
     for index, turn in enumerate(turns):
@@ -73,7 +72,7 @@ def _read_turn(turn: Turn, turn_place: str, transcript: Transcript) -> None:
             continue
         transcript.speak(turn.role, turn_place)
         if kind == "text":
-            transcript.add_text(read_as(block, _Text, place).text)
+            transcript.add_text(read_as(block, _TextBlock, place).text)
         elif kind == "thinking":
             thought = read_as(block, _Thinking, place)
             transcript.add_reasoning(thought.thinking or unseal(thought.signature))
@@ -90,7 +89,7 @@ def _read_result(result: _ToolResult, result_place: str, transcript: Transcript)
         transcript.add_text("Error:")  # templates have no other place for it
     for kind, block, place in _blocks(result.content, f"{result_place}.content", transcript):
         if kind == "text":
-            transcript.add_text(read_as(block, _Text, place).text)
+            transcript.add_text(read_as(block, _TextBlock, place).text)
         elif kind == "tool_reference":  # the model has seen the tool, since none is deferred
             transcript.add_text(read_as(block, _ToolReference, place).tool_name)
         else:

@@ -7,8 +7,7 @@ import msgspec
 from killcord import ToolCall
 from killcord_server.dialects.base import JSON, read_as, unsupported_type
 from killcord_server.dialects.responses.tools import Named, Tools, custom_arguments
-from killcord_server.dialects.sealing import unseal
-from killcord_server.dialects.transcript import Transcript
+from killcord_server.dialects.transcript import Transcript, unseal
 
 
 class _Message(msgspec.Struct):

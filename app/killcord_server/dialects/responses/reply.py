@@ -8,7 +8,7 @@ from killcord_server.dialects import openai
 from killcord_server.dialects.base import JSON, Failure, Stamp
 from killcord_server.dialects.blocks import Block, BlockEncoder, Delta
 from killcord_server.dialects.responses.tools import Tools, custom_input
-from killcord_server.dialects.sealing import seal
+from killcord_server.dialects.transcript import seal
 
 
 class ResponseEncoder(BlockEncoder):

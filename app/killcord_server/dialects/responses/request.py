@@ -6,14 +6,14 @@ from typing import ClassVar, Literal
 import msgspec
 
 from killcord import ChatRequest
-from killcord_server.dialects.base import JSON, Call, Unsupported, read_as, read_body
-from killcord_server.dialects.options import UNSUPPORTED, ChatBody
+from killcord_server.dialects.base import JSON, Call, Unsupported, read_as
+from killcord_server.dialects.options import ChatBody
 from killcord_server.dialects.outputs import read_format
 from killcord_server.dialects.responses.items import read_items
 from killcord_server.dialects.responses.reply import ResponseEncoder
 from killcord_server.dialects.responses.tools import Tools
 
-_UNSUPPORTED: Unsupported = UNSUPPORTED | {
+_UNSUPPORTED: Unsupported = {
     "previous_response_id": [],
     "conversation": [],
     "prompt": [],
@@ -25,14 +25,13 @@ _UNSUPPORTED: Unsupported = UNSUPPORTED | {
 }
 
 
-class _Reasoning(msgspec.Struct):
+class _ReasoningConfig(msgspec.Struct):
     effort: str | None = None
 
 
-class _Body(ChatBody, kw_only=True):
+class _ResponsesBody(ChatBody, kw_only=True):
     input: str | list[JSON]
     instructions: str | None = None
-    max_output_tokens: int | None = None
     tools: list[JSON] = msgspec.field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | JSON = "auto"
     parallel_tool_calls: bool = True
@@ -49,14 +48,13 @@ class _Body(ChatBody, kw_only=True):
 
 
 def read(data: bytes) -> Call:
-    body = read_body(data, _Body, _UNSUPPORTED)
-    options = body.options()
+    body, options = _ResponsesBody.read(data, _UNSUPPORTED)
     tools = Tools()
     tools.read(body.tools, "tools")
     read_items(body.instructions, body.input, tools).put_into(options, "input")
     tools.choose(body.tool_choice)
     tools.put_into(options)
-    options.set_effort(read_as(body.reasoning, _Reasoning, "reasoning").effort, "reasoning.effort")
+    options.set_effort(read_as(body.reasoning, _ReasoningConfig, "reasoning").effort, "reasoning.effort")
     options.set_output(read_format(body.text.get("format"), "text.format"), "text.format")
     if body.top_logprobs or "message.output_text.logprobs" in body.include:
         options.set("logprobs", body.top_logprobs, "top_logprobs")
@@ -66,7 +64,7 @@ def read(data: bytes) -> Call:
     return Call([request], body.stream, encoder, body.model, options.names)
 
 
-def _echo(body: _Body, request: ChatRequest) -> JSON:
+def _echo(body: _ResponsesBody, request: ChatRequest) -> JSON:
     """What a response repeats of its request."""
     repeated = ("instructions", "tools", "tool_choice", "parallel_tool_calls", "reasoning", "metadata")
     return {name: getattr(body, name) for name in repeated} | {

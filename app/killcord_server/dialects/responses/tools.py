@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 
 from killcord import Tool, UseTool
-from killcord_server.dialects.base import JSON, read_as, unsupported_type
+from killcord_server.dialects.base import JSON, decode_object, read_as, unsupported_type
 from killcord_server.dialects.toolbox import Function, Toolbox
 
 # OpenAI's own servers run these. Agents offer them unasked, so they are left out and not refused.
@@ -110,7 +110,7 @@ def custom_arguments(text: str) -> str:
 def custom_input(arguments: str) -> str:
     """A model that is not held to the schema may write something else. The tool then gets that."""
     try:
-        text = msgspec.json.decode(arguments, type=JSON).get("input")
+        text = decode_object(arguments).get("input")
     except (msgspec.DecodeError, RecursionError):
         return arguments
     return text if isinstance(text, str) else arguments

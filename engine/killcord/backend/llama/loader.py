@@ -15,7 +15,7 @@ from killcord.backend.llama.model import LlamaModel, first_cause
 from killcord.backend.llama.recommendations import recommended_sampling
 from killcord.backend.llama.shortlists import DeviceTopK
 from killcord.backend.llama.threads import ThreadGovernor
-from killcord.backend.protocol import MOST_FILLERS, SHORTLIST, SMALLEST_CROWD, BackendInfo, Embedding
+from killcord.backend.protocol import CROWD, MOST_FILLERS, SHORTLIST, BackendInfo, Embedding
 from killcord.models import LocalModel, find_model
 from killcord.models.gguf_files import part_names
 from killcord.values.errors import EngineUnavailable, ModelError
@@ -23,6 +23,7 @@ from killcord.values.observer import Report
 from killcord.values.settings import DEFAULT_TOKENS, MAX_SEQUENCES, KVType, Settings
 
 _MAX_BATCH = 512
+_CPU_TILE = 64  # from which attention works in tiles, about twice as fast
 _SMALLEST_POOL = 2048
 _LONGEST_EMBEDDED = 8192
 _SPARE_IDS = 8
@@ -104,6 +105,7 @@ def _load(name: str, paths: list[Path], settings: Settings, report: Report) -> L
             spare_bytes=machine.spare_memory(model.mapped_bytes),
             chat_template=model.chat_template,
             guessed_token_seconds=2 * llama_cpp.llama_model_n_params(model.handle) / _GUESSED_FLOPS,
+            tile=1 if model.on_gpu else _CPU_TILE,
             embedding=Embedding(dimensions, *tokenizer.wrapping()) if model.embeds else None,
             mixing_is_dear=not model.on_gpu and not model.stateful,
             shortlists=top_k.was_accepted(),
@@ -118,7 +120,7 @@ def _load(name: str, paths: list[Path], settings: Settings, report: Report) -> L
 def _wants_shortlists(model: LlamaModel, settings: Settings) -> bool:
     """They cost three more rows of logits for each sequence id."""
     asked = model.all_on_gpu if settings.device_sampling is None else settings.device_sampling
-    return asked and not model.embeds and settings.slots >= SMALLEST_CROWD
+    return asked and not model.embeds and settings.slots >= CROWD
 
 
 def _open_context(

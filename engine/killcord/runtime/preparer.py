@@ -3,26 +3,21 @@
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
 from typing import TypeVar
 
-import numpy as np
 import trio
+from trio_util import AsyncValue
 
-from killcord.backend.protocol import Embedding
 from killcord.grammar.pool import Grammar, GrammarPool, Lease
 from killcord.grammar.vocabulary import Vocabulary
 from killcord.offloading import INLINE_SIZE, Offloader
 from killcord.prompting.markers import unescape
-from killcord.prompting.prepared import Prepared
-from killcord.prompting.prompts import Prompter
+from killcord.prompting.prompts import Prepared, Prompter
 from killcord.values.checks import not_text
-from killcord.values.embeddings import EmbeddingRequest
-from killcord.values.errors import EngineUnavailable, InvalidRequest, PromptTooLong
+from killcord.values.errors import EngineUnavailable, InvalidRequest
 from killcord.values.requests import ChatRequest, Request
-from killcord.values.sequence import Prompt
 from killcord.values.settings import MAX_TOKENS
 
 _Result = TypeVar("_Result")
@@ -32,33 +27,22 @@ _SLICE = 2**14  # of tokens
 _MOST_DETOKENIZED = 2**25
 
 
-@dataclass(frozen=True, slots=True)
-class Ready:
-    prepared: Prepared
-    lease: Lease | None = None
-    unique: object = field(default_factory=object)  # a namespace that no other request has
-
-
-class Texts:
-    def __init__(self, prompter: Prompter, vocabulary: Vocabulary, embedding: Embedding | None) -> None:
+class Preparer:
+    def __init__(self, prompter: Prompter, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
         self._prompter = prompter
-        self._embedding = embedding
         self._offloader = Offloader()
         self._grammars = GrammarPool(vocabulary, self._offloader)
-        self._calls: set[trio.CancelScope] = set()
-        self._call_ended = trio.lowlevel.ParkingLot()
+        self._calls = AsyncValue(frozenset[trio.CancelScope]())
         self._closed = False
 
-    async def ready(self, requests: Sequence[Request], ctx: int, owner: str) -> list[Ready]:
+    async def prepare(
+        self, requests: Sequence[Request], ctx: int, owner: str
+    ) -> list[tuple[Prepared, Lease | None]]:
         pickles: dict[bytes, bytes] = {}  # the requests of a group often share one constraint
 
         def one(index: int, request: Request) -> tuple[Prepared, bytes]:
-            if isinstance(request, EmbeddingRequest):
-                return Prepared(self._embedding_input(request, f"input[{index}]", ctx)), b""
-            if self._embedding:
-                raise InvalidRequest("this is an embedding model, and cannot generate text", "model")
-            prepared = self._prompter.prepare(request, ctx, datetime.now())
+            prepared = self._prompter.prepare_input(request, index, ctx, datetime.now())
             pickled = pickle.dumps(prepared.constraint) if prepared.constraint else b""
             return prepared, pickles.setdefault(pickled, pickled)
 
@@ -71,7 +55,7 @@ class Texts:
                 with self._while_open():
                     grammars[pickled] = await self._grammars.compile(prepared.constraint, pickled, owner)
         return [
-            Ready(prepared, Lease(self._grammars, grammars[pickled]) if pickled else None)
+            (prepared, Lease(self._grammars, grammars[pickled]) if pickled else None)
             for prepared, pickled in each
         ]
 
@@ -110,10 +94,9 @@ class Texts:
     async def close(self) -> None:
         """Returns once no thread is reading the vocabulary, which is freed with the model."""
         self._closed = True
-        for call in self._calls:
+        for call in self._calls.value:
             call.cancel()
-        while self._calls:
-            await self._call_ended.park()
+        await self._calls.wait_value(frozenset())
         self._grammars.close()
 
     async def _run(self, size: int, work: Callable[[], _Result]) -> _Result:
@@ -124,39 +107,13 @@ class Texts:
     def _while_open(self) -> Iterator[None]:
         with trio.CancelScope() as call:
             if not self._closed:
-                self._calls.add(call)
+                self._calls.value |= {call}
                 try:
                     yield
                     return
                 finally:
-                    self._calls.remove(call)
-                    self._call_ended.unpark_all()
+                    self._calls.value -= {call}
         raise EngineUnavailable("the engine is closed")
-
-    def _embedding_input(self, request: EmbeddingRequest, place: str, ctx: int) -> Prompt:
-        if self._embedding is None:
-            raise InvalidRequest(
-                "this model generates text, and has no pooling to make embeddings with", "model"
-            )
-        if not request.prompt:
-            raise InvalidRequest(f"{place} is empty", place)
-
-        def too_long(count: str) -> PromptTooLong:
-            return PromptTooLong(f"{place} has {count} tokens, but the model reads at most {ctx}", place)
-
-        def check(count: int) -> None:
-            if count > ctx:
-                raise too_long(f"more than {count}")
-
-        encoding = self._prompter.encoding
-        if isinstance(request.prompt, str):
-            layout = encoding.encode(encoding.markers.escape(request.prompt), check, add_bos=False)
-            ids = [*self._embedding.before, *layout.ids, *self._embedding.after]
-        else:
-            ids = encoding.checked(request.prompt, place)
-        if len(ids) > ctx:
-            raise too_long(str(len(ids)))
-        return Prompt.raw(np.array(ids, np.int32))
 
 
 def _effort(request: Request) -> int:

@@ -1,20 +1,42 @@
-"""A request's body, which is within the size limit and the budget from its first byte to its release."""
+"""What clients send, which is within a size limit and a shared budget from its first byte to its release."""
 
 import io
+from dataclasses import dataclass
 
 import trio
 from werkzeug.exceptions import HTTPException, RequestEntityTooLarge, RequestTimeout, ServiceUnavailable
 
-from killcord_server.http.budget import Budget, Share
-from killcord_server.limits import Limits
+from killcord_server.settings import Limits
+
+
+@dataclass(eq=False, slots=True)
+class UploadBudget:
+    limit: int
+    held: int = 0
+
+
+class Share:
+    """What one body, or one connection's unparsed input, holds of the budget."""
+
+    def __init__(self, budget: UploadBudget) -> None:
+        self._budget = budget
+        self._size = 0
+
+    def resize(self, size: int) -> None:
+        self._budget.held += size - self._size
+        self._size = size
+
+    def leaves_free(self, size: int) -> bool:
+        return self._budget.limit - self._budget.held >= size
+
 
 # A body must leave this many times its size free. So the budget runs out for the largest first, and no
 # crowd of one size keeps much smaller ones out.
 _HEADROOM = 4
 
 
-class Body:
-    def __init__(self, declared_bytes: int, limits: Limits, budget: Budget) -> None:
+class Upload:
+    def __init__(self, declared_bytes: int, limits: Limits, budget: UploadBudget) -> None:
         self._declared_bytes = declared_bytes
         self._limits = limits
         self._share = Share(budget)

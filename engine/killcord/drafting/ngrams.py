@@ -3,6 +3,10 @@
 from bisect import bisect_right
 from typing import NamedTuple
 
+import numpy as np
+
+from killcord.values.sequence import Sequence, Tokens
+
 _TOKEN_BYTES = 4
 # The longer the match, the likelier that it goes on. These are the odds until a sequence shows its own.
 _MATCHES = (3, 6, 12, 24)
@@ -16,21 +20,28 @@ class Guess(NamedTuple):
     start: int
     matched: int
 
+    def tokens(self, sequence: Sequence, count: int) -> Tokens:
+        """Where the guess runs into itself, it repeats."""
+        return np.resize(sequence.tokens[self.start : self.start + count], count)
 
-class Lookup:
+
+def look_up(sequence: Sequence) -> Guess | None:
+    """The latest place of the longest match."""
+    tokens, end, best = sequence.token_bytes, sequence.length * _TOKEN_BYTES, None
+    for matched in _MATCHES:
+        size = matched * _TOKEN_BYTES
+        at = tokens.rfind(tokens[end - size : end], 0, end - _TOKEN_BYTES) if size < end else -1
+        if at < 0 or at % _TOKEN_BYTES:
+            break
+        best = Guess(at // _TOKEN_BYTES + matched, matched)
+    return best
+
+
+class Odds:
+    """How often one sequence's guesses hold."""
+
     def __init__(self) -> None:
         self._odds = list(_FIRST_ODDS)
-
-    def guess(self, tokens: bytearray, length: int) -> Guess | None:
-        """The latest place of the longest match."""
-        end, best = length * _TOKEN_BYTES, None
-        for matched in _MATCHES:
-            size = matched * _TOKEN_BYTES
-            at = tokens.rfind(tokens[end - size : end], 0, end - _TOKEN_BYTES) if size < end else -1
-            if at < 0 or at % _TOKEN_BYTES:
-                break
-            best = Guess(at // _TOKEN_BYTES + matched, matched)
-        return best
 
     def chances(self, guess: Guess, count: int) -> list[float]:
         """That the first, the first two, and so on of the guessed tokens are all right."""

@@ -4,16 +4,15 @@ import heapq
 from collections import deque
 
 from killcord.cache.checkpoints import Checkpoints, Placed
-from killcord.cache.entry import Entry
 from killcord.cache.ledger import Ledger
-from killcord.cache.tree import Tree
+from killcord.cache.tree import Entry, Tree
 
 _REMEMBERED = 256  # evicted entries whose tokens stay in the tree, to explain a later miss
 _SMALLEST_TRIM = 256  # so that a full pool is not trimmed in every step
 
 
-class Shelf:
-    def __init__(self, tree: Tree[Entry], ledger: Ledger, checkpoints: Checkpoints | None) -> None:
+class IdleEntries:
+    def __init__(self, tree: Tree, ledger: Ledger, checkpoints: Checkpoints | None) -> None:
         self.parked: dict[Entry, None] = {}
         self._evicted = deque[Entry]()
         self._tree = tree

@@ -15,7 +15,7 @@ _USABLE_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 _REPLY_PREFIX = re.compile(r"^(chatcmpl-|cmpl-|msg_|resp_)")
 
 
-class Ticket:
+class RequestControl:
     def __init__(self, headers: Headers) -> None:
         given = headers.get("x-request-id", "")
         self.id = given if _USABLE_ID.fullmatch(given) else secrets.token_hex(12)
