@@ -1,17 +1,21 @@
 """From a name or a path to a GGUF file on this machine: found, downloaded or imported."""
 
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from killcord.models import gguf_files, importer, quants
-from killcord.models.reference import PathReference, RepoReference, parse_reference
 from killcord.models.source import MissingFiles, Source
 from killcord.values.errors import ModelError
 from killcord.values.observer import Report
 
 __all__ = ["LocalModel", "find_model"]
+
+_REPO_ID = re.compile(r"(?!.*(--|\.\.|\.git$))\b[\w.-]+\b/\b[\w.-]{1,96}\b", re.ASCII)
+_MODEL_FILE_SUFFIXES = (".gguf", ".safetensors", ".bin")
+_FORMS = "Give a GGUF file, a folder[:quant] or a Hugging Face owner/repo[:quant]."
 
 
 @dataclass(frozen=True)
@@ -25,13 +29,13 @@ class LocalModel:
 def find_model(model: str | os.PathLike[str], report: Report) -> LocalModel:
     """Find `model`, a GGUF file, a `folder[:quant]` or a `repo[:quant]`. Blocks until it is on disk."""
     try:
-        match parse_reference(model):
-            case RepoReference(repo, quant):
+        match _parse_reference(model):
+            case _RepoReference(repo, quant):
                 return LocalModel(_with_quant(repo, quant), _find_in_repo(repo, quant, report))
-            case PathReference(path, quant) if path.is_dir():
+            case _PathReference(path, quant) if path.is_dir():
                 name = _with_quant(path.resolve().name if path.name == ".." else path.name, quant)
                 return LocalModel(name, _find_in(Source.of_folder(path), quant, report))
-            case PathReference(path, None):
+            case _PathReference(path, None):
                 return LocalModel(gguf_files.stem(path.name), gguf_files.checked_first_part(path))
             case reference:
                 raise ModelError(f"A single file has no quants to choose from: drop ':{reference.quant}'.")
@@ -59,3 +63,40 @@ def _find_in(source: Source, quant: str | None, report: Report) -> Path:
         return importer.import_checkpoint(source, quant, report)
     parts = gguf_files.part_names(quants.choose(ggufs, quant, source.label))
     return gguf_files.checked_first_part(source.fetch(parts)[0])
+
+
+@dataclass(frozen=True)
+class _PathReference:
+    path: Path
+    quant: str | None
+
+
+@dataclass(frozen=True)
+class _RepoReference:
+    repo: str
+    quant: str | None
+
+
+def _parse_reference(model: str | os.PathLike[str]) -> _PathReference | _RepoReference:
+    """What exists on disk wins over a repo of the same name."""
+    text = os.fspath(model)
+    if not text:
+        raise ModelError(f"The model's name is empty. {_FORMS}")
+    if (path := _absolute(text)).exists():
+        return _PathReference(path, None)
+
+    name, _, quant = text.rpartition(":")
+    if not name:
+        name, quant = text, ""
+    elif (path := _absolute(name)).exists():
+        return _PathReference(path, quant or None)
+
+    if isinstance(model, str) and _REPO_ID.fullmatch(name) and not name.endswith(_MODEL_FILE_SUFFIXES):
+        return _RepoReference(name, quant or None)
+    raise ModelError(f"There is no file or folder {text!r}. {_FORMS}")
+
+
+def _absolute(text: str) -> Path:
+    # Links stay as they are: the parts of a split GGUF are found by name.
+    # Path.expanduser would raise on an unknown user.
+    return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111

@@ -1,4 +1,4 @@
-"""The process behind `downloader`: `downloader_child.py REPO CACHE`. It imports nothing of Killcord's.
+"""The process behind `hub`: `downloader_child.py REPO CACHE`. It imports nothing of Killcord's.
 
 It reads one JSON request a line: `{}` lists the repo, `{"commit", "name"}` downloads a file. It answers with
 any number of `{"done", "total"}`, then `{"result"}` or `{"error"}`. The end of its input stops it, so it

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from killcord.models.wrong_files import read_head, wrong_file
+from killcord.models.source import read_head, wrong_file
 from killcord.values.errors import ModelError
 
 _SPLIT_SUFFIX = re.compile(r"-\d{5}-of-(?!0{5})(\d{5})\.gguf$")

@@ -1,4 +1,4 @@
-"""A set of named files that holds a model: a folder, or a snapshot of a repo."""
+"""The files that hold a model, in a folder or a snapshot of a repo, and what can be wrong with them."""
 
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -49,3 +49,20 @@ def visible_files(root: Path, paths: Iterable[Path]) -> list[str]:
     """Leaves out hidden files, among them the `._model.gguf` that macOS puts on foreign disks."""
     names = (path.relative_to(root) for path in paths if path.is_file())
     return [name.as_posix() for name in names if not any(part.startswith(".") for part in name.parts)]
+
+
+def read_head(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(256)
+
+
+def wrong_file(path: Path, otherwise: str) -> ModelError:
+    """The error for a file that cannot be read as what it should be. `otherwise` continues "<path> ..."."""
+    head = read_head(path)
+    if not head:
+        return ModelError(f"{path} is empty. Download it again.")
+    if head.startswith(b"version https://git-lfs"):
+        return ModelError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` there.")
+    if b"<!doctype html" in head.lower() or b"<html" in head.lower():
+        return ModelError(f"{path} is a web page. Download the file from its /resolve/ link, not /blob/.")
+    return ModelError(f"{path} {otherwise}")

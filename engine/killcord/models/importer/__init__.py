@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from killcord.models.importer import cache
-from killcord.models.importer.checkpoint import Checkpoint, holds_checkpoint
+from killcord.models.importer.checkpoint import HfCheckpoint, holds_checkpoint
 from killcord.models.quants import canonical
 from killcord.models.source import Source
 from killcord.values.errors import ModelError
@@ -20,21 +20,20 @@ def can_write(source: Source, quant: str | None) -> bool:
 
 
 def import_checkpoint(source: Source, quant: str | None, report: Report) -> Path:
-    checkpoint = Checkpoint(source)
+    checkpoint = HfCheckpoint(source)
     if not can_write(source, quant):
         raise ModelError(
             f"{source.label} cannot be imported as {quant!r}. "
             f"Name one of {', '.join(_WRITABLE_QUANTS)}, or use a GGUF of the model."
         )
     quant = quant and canonical(quant)
-    slot = cache.Slot(source.label, quant)
-    if checkpoint.weights_are_local() and (entry := slot.entry(VERSION, checkpoint)).is_file():
+    if checkpoint.weights_are_local() and (entry := cache.entry_path(checkpoint, quant, VERSION)).is_file():
         return entry
 
     from killcord.models.importer.convert import Conversion  # gguf and numpy are slow to import.
 
     conversion = Conversion(checkpoint)  # Refuses what it can before the weights are downloaded.
-    entry = slot.entry(VERSION, checkpoint)
+    entry = cache.entry_path(checkpoint, quant, VERSION)
     tensors = conversion.plan_tensors(report)
     cache.build(entry, lambda path: conversion.write(path, tensors, quant, report), report)
     return entry

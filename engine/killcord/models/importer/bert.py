@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from gguf import GGUFWriter
 
-from killcord.models.importer.checkpoint import Checkpoint
-from killcord.models.importer.layout import Count, Dimensions, Epsilon, Expected, match_tensors
+from killcord.models.importer.checkpoint import HfCheckpoint
+from killcord.models.importer.layout import Count, Dimensions, Epsilon, TensorSpec, match_tensors
 from killcord.models.importer.sentence_modules import longest_input, read_input_settings, read_pooling
 from killcord.models.importer.tensors import StoredTensor, Tensor
 from killcord.models.importer.wordpiece import WordPiece
@@ -20,7 +20,7 @@ _UNUSED = ("embeddings.position_ids", "embeddings.token_type_ids", "pooler.dense
 _GELUS = ("gelu", "gelu_new", "gelu_pytorch_tanh")
 
 
-class _Config(Dimensions):
+class _BertConfig(Dimensions):
     """The defaults are those of transformers."""
 
     max_position_embeddings: Count = 512
@@ -29,15 +29,14 @@ class _Config(Dimensions):
     hidden_act: str = "gelu"
     position_embedding_type: str = "absolute"
     is_decoder: bool = False
-    architectures: list[str] | None = None
 
 
 class Bert:
     name = "bert"
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: HfCheckpoint) -> None:
         self._checkpoint = checkpoint
-        self._config = config = checkpoint.read_json("config.json", _Config)
+        self._config = config = checkpoint.read_json("config.json", _BertConfig)
         self._check_config()
         self._pooling = read_pooling(checkpoint)
         self._context_length = longest_input(checkpoint, config.max_position_embeddings)
@@ -81,7 +80,7 @@ class Bert:
         positions = replace(tensors[_POSITIONS], shape=(self._context_length, self._config.hidden_size))
         return {**tensors, _POSITIONS: positions}
 
-    def _expected_tensors(self, prefix: str) -> Iterator[Expected]:
+    def _expected_tensors(self, prefix: str) -> Iterator[TensorSpec]:
         config = self._config
         width, inner = config.hidden_size, config.intermediate_size
         for name, gguf_name, rows in (
@@ -89,19 +88,19 @@ class Bert:
             ("position_embeddings", _POSITIONS, config.max_position_embeddings),
             ("token_type_embeddings", "token_types.weight", config.type_vocab_size),
         ):
-            yield Expected(f"{prefix}embeddings.{name}.weight", gguf_name, (rows, width))
-        yield from Expected(f"{prefix}embeddings.LayerNorm", "token_embd_norm", (width,)).parameters(
+            yield TensorSpec(f"{prefix}embeddings.{name}.weight", gguf_name, (rows, width))
+        yield from TensorSpec(f"{prefix}embeddings.LayerNorm", "token_embd_norm", (width,)).parameters(
             bias=True
         )
         modules = (
-            Expected("attention.self.query", "attn_q", (width, width)),
-            Expected("attention.self.key", "attn_k", (width, width)),
-            Expected("attention.self.value", "attn_v", (width, width)),
-            Expected("attention.output.dense", "attn_output", (width, width)),
-            Expected("attention.output.LayerNorm", "attn_output_norm", (width,)),
-            Expected("intermediate.dense", "ffn_up", (inner, width)),
-            Expected("output.dense", "ffn_down", (width, inner)),
-            Expected("output.LayerNorm", "layer_output_norm", (width,)),
+            TensorSpec("attention.self.query", "attn_q", (width, width)),
+            TensorSpec("attention.self.key", "attn_k", (width, width)),
+            TensorSpec("attention.self.value", "attn_v", (width, width)),
+            TensorSpec("attention.output.dense", "attn_output", (width, width)),
+            TensorSpec("attention.output.LayerNorm", "attn_output_norm", (width,)),
+            TensorSpec("intermediate.dense", "ffn_up", (inner, width)),
+            TensorSpec("output.dense", "ffn_down", (width, inner)),
+            TensorSpec("output.LayerNorm", "layer_output_norm", (width,)),
         )
         for layer in range(config.num_hidden_layers):
             for module in modules:

@@ -7,7 +7,7 @@ from types import MappingProxyType
 import msgspec
 from gguf import GGUFWriter
 
-from killcord.models.importer.checkpoint import Checkpoint
+from killcord.models.importer.checkpoint import HfCheckpoint
 from killcord.models.importer.tokenizer_file import AddedToken, Step, TokenId, TokenizerFile, flatten
 
 _SPACE = "▁"
@@ -33,7 +33,7 @@ _PRE_TOKENIZERS: Mapping[tuple[tuple[str | None, ...], bool], str] = MappingProx
 _DECODERS = ("ByteLevel", "Metaspace", "Replace", "ByteFallback", "Fuse", "Strip")
 
 
-class _Model(msgspec.Struct):
+class _BpeModel(msgspec.Struct):
     vocab: dict[str, TokenId]
     merges: list[str | tuple[str, str]]
     byte_level: bool = False
@@ -46,11 +46,11 @@ class _Model(msgspec.Struct):
 
 
 class Bpe:
-    def __init__(self, checkpoint: Checkpoint, file: TokenizerFile, added: Sequence[AddedToken]) -> None:
+    def __init__(self, checkpoint: HfCheckpoint, file: TokenizerFile, added: Sequence[AddedToken]) -> None:
         self._refusal = refusal = checkpoint.refusal
         if (kind := file.model.get("type", "BPE")) != "BPE":
             raise refusal(f"its tokenizer is {kind!r}, not 'BPE'")
-        self._model = model = checkpoint.convert(file.model, _Model, "the model in tokenizer.json")
+        self._model = model = checkpoint.convert(file.model, _BpeModel, "the model in tokenizer.json")
         if model.dropout or model.continuing_subword_prefix or model.end_of_word_suffix:
             raise refusal("its tokenizer has dropout, a subword prefix or a word suffix")
         if any(step.get("type") not in _DECODERS for step in flatten(file.decoder)):

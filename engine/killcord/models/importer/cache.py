@@ -8,20 +8,17 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from killcord.models.importer.checkpoint import Checkpoint
+from killcord.models.importer.checkpoint import HfCheckpoint
 from killcord.values.errors import ModelError
 from killcord.values.observer import Progress, Report
 
 _LOCK_POLL_INTERVAL = 0.05
 
 
-class Slot:
-    def __init__(self, label: str, quant: str | None) -> None:
-        readable = re.sub(r"[^\w.-]", "_", Path(label).name, flags=re.ASCII)[:80]
-        self._folder = _cache_root() / "imports" / f"{readable}-{quant or 'original'}-{_digest(label)}"
-
-    def entry(self, version: int, checkpoint: Checkpoint) -> Path:
-        return self._folder / f"{_digest(version, checkpoint.fingerprint())}.gguf"
+def entry_path(checkpoint: HfCheckpoint, quant: str | None, version: int) -> Path:
+    readable = re.sub(r"[^\w.-]", "_", Path(checkpoint.label).name, flags=re.ASCII)[:80]
+    folder = _cache_root() / "imports" / f"{readable}-{quant or 'original'}-{_digest(checkpoint.label)}"
+    return folder / f"{_digest(version, checkpoint.fingerprint())}.gguf"
 
 
 def build(entry: Path, write: Callable[[Path], None], report: Report) -> None:

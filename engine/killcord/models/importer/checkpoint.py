@@ -7,8 +7,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from killcord.models.source import MissingFiles, Source
-from killcord.models.wrong_files import wrong_file
+from killcord.models.source import MissingFiles, Source, wrong_file
 from killcord.values.errors import ModelError
 
 T = TypeVar("T")
@@ -40,7 +39,7 @@ def holds_checkpoint(source: Source) -> bool:
     return "config.json" in source.files and not source.files.isdisjoint({_WEIGHTS, _WEIGHTS_INDEX})
 
 
-class Checkpoint:
+class HfCheckpoint:
     """Fetches each file when it is first needed, so that a refusal comes before the large downloads."""
 
     def __init__(self, source: Source) -> None:

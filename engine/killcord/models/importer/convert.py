@@ -10,7 +10,7 @@ import msgspec
 from gguf import GGUFWriter
 
 from killcord.models.importer.bert import Bert
-from killcord.models.importer.checkpoint import Checkpoint
+from killcord.models.importer.checkpoint import HfCheckpoint
 from killcord.models.importer.llama import Llama
 from killcord.models.importer.tensor_writer import write_file
 from killcord.models.importer.tensors import StoredTensor, Tensor, read_headers
@@ -32,7 +32,7 @@ class Architecture(Protocol):
         """The tensors to write, by their names in GGUF."""
 
 
-_BY_MODEL_TYPE: Mapping[str | None, Callable[[Checkpoint], Architecture]] = MappingProxyType(
+_BY_MODEL_TYPE: Mapping[str | None, Callable[[HfCheckpoint], Architecture]] = MappingProxyType(
     {"llama": Llama, "bert": Bert}
 )
 
@@ -45,7 +45,7 @@ class _CommonConfig(msgspec.Struct):
 
 
 class Conversion:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: HfCheckpoint) -> None:
         config = checkpoint.read_json("config.json", _CommonConfig)
         if config.model_type not in _BY_MODEL_TYPE:
             supported = " or ".join(map(repr, _BY_MODEL_TYPE))

@@ -7,7 +7,7 @@ from typing import Annotated, Self
 import msgspec
 from gguf import GGUFWriter
 
-from killcord.models.importer.checkpoint import Checkpoint
+from killcord.models.importer.checkpoint import HfCheckpoint
 from killcord.models.importer.tensors import StoredTensor
 
 Count = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
@@ -23,6 +23,7 @@ class Dimensions(msgspec.Struct):
     intermediate_size: Count
     num_hidden_layers: LayerCount
     num_attention_heads: Count
+    architectures: list[str] | None = None
 
     def describe_dimensions(self, writer: GGUFWriter) -> None:
         writer.add_embedding_length(self.hidden_size)
@@ -32,7 +33,7 @@ class Dimensions(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Expected:
+class TensorSpec:
     """A tensor, or a module whose weight has this shape."""
 
     stored_name: str
@@ -59,7 +60,7 @@ class Expected:
 
 
 def match_tensors(
-    checkpoint: Checkpoint, stored: Mapping[str, StoredTensor], expected: Iterable[Expected]
+    checkpoint: HfCheckpoint, stored: Mapping[str, StoredTensor], expected: Iterable[TensorSpec]
 ) -> dict[str, StoredTensor]:
     """The stored tensors by their names in GGUF."""
     left, tensors = dict(stored), {}

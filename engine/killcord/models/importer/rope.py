@@ -6,13 +6,13 @@ import msgspec
 import numpy as np
 from gguf import GGUFWriter, RopeScalingType
 
-from killcord.models.importer.checkpoint import Checkpoint
+from killcord.models.importer.checkpoint import HfCheckpoint
 from killcord.models.importer.tensors import ComputedTensor, Tensor
 
 _Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e30)]
 
 
-class _Config(msgspec.Struct):
+class _RopeConfig(msgspec.Struct):
     rope_theta: float | None = None
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None
@@ -40,8 +40,8 @@ class _Llama3(_Unscaled):
 
 
 class Rope:
-    def __init__(self, checkpoint: Checkpoint, head_size: int) -> None:
-        config = checkpoint.read_json("config.json", _Config)
+    def __init__(self, checkpoint: HfCheckpoint, head_size: int) -> None:
+        config = checkpoint.read_json("config.json", _RopeConfig)
         old, new = config.rope_scaling or {}, config.rope_parameters or {}
         if any(old[key] != new[key] for key in old.keys() & new.keys()):
             raise checkpoint.refusal("its rope_scaling and its rope_parameters disagree")

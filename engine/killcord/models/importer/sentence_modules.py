@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import msgspec
 from gguf import PoolingType
 
-from killcord.models.importer.checkpoint import POOLING_FOLDER, Checkpoint
+from killcord.models.importer.checkpoint import POOLING_FOLDER, HfCheckpoint
 from killcord.models.source import MissingFiles
 
 _POOLING_CONFIG = f"{POOLING_FOLDER}/config.json"
@@ -34,11 +34,11 @@ class InputSettings(msgspec.Struct, forbid_unknown_fields=True):
     do_lower_case: bool = False
 
 
-class _TokenizerConfig(msgspec.Struct):
+class _LengthConfig(msgspec.Struct):
     model_max_length: Annotated[float, msgspec.Meta(gt=2)] | None = None
 
 
-def read_pooling(checkpoint: Checkpoint) -> PoolingType:
+def read_pooling(checkpoint: HfCheckpoint) -> PoolingType:
     _check_only_pools(checkpoint)
     config = checkpoint.read_json(_POOLING_CONFIG, dict[str, Any])
     flagged = [
@@ -56,7 +56,7 @@ def read_pooling(checkpoint: Checkpoint) -> PoolingType:
             raise checkpoint.refusal(f"its pooling is {modes!r}, not the mean or the CLS token")
 
 
-def _check_only_pools(checkpoint: Checkpoint) -> None:
+def _check_only_pools(checkpoint: HfCheckpoint) -> None:
     _require(checkpoint, "modules.json")
     modules = checkpoint.read_json("modules.json", list[_Module])
     kinds = [module.kind() for module in modules]
@@ -70,19 +70,19 @@ def _check_only_pools(checkpoint: Checkpoint) -> None:
         raise checkpoint.refusal("it has a default prompt, or cuts its vectors short (truncate_dim)")
 
 
-def _require(checkpoint: Checkpoint, name: str) -> None:
+def _require(checkpoint: HfCheckpoint, name: str) -> None:
     if name not in checkpoint.settings_files:
         raise checkpoint.refusal(f"it has no {name} to say how its tokens are pooled", MissingFiles)
 
 
-def read_input_settings(checkpoint: Checkpoint) -> InputSettings:
+def read_input_settings(checkpoint: HfCheckpoint) -> InputSettings:
     return checkpoint.read_json("sentence_bert_config.json", InputSettings)
 
 
-def longest_input(checkpoint: Checkpoint, positions: int) -> int:
+def longest_input(checkpoint: HfCheckpoint, positions: int) -> int:
     """How many tokens sentence-transformers reads, [CLS] and [SEP] included. It drops the rest."""
     limit = (
         read_input_settings(checkpoint).max_seq_length
-        or checkpoint.read_json("tokenizer_config.json", _TokenizerConfig).model_max_length
+        or checkpoint.read_json("tokenizer_config.json", _LengthConfig).model_max_length
     )
     return int(min(limit or positions, positions))

@@ -1,16 +1,15 @@
 """Chooses each tensor's type and streams the tensors into a GGUF file."""
 
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGUFWriter, dequantize, quantize
+from gguf import GGML_QUANT_SIZES, GGML_QUANT_VERSION, GGUFWriter, LlamaFileType, dequantize, quantize
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
-from killcord.models.importer.checkpoint import Checkpoint
-from killcord.models.importer.gguf_stream import StreamedTensor, stream_file
+from killcord.models.importer.checkpoint import HfCheckpoint
 from killcord.models.importer.tensors import Rows, Tensor, byte_size
 from killcord.values.observer import Progress, Report
 
@@ -20,7 +19,7 @@ _ADDED_TABLES = ("position_embd.weight", "token_types.weight")
 
 
 def write_file(
-    writer: GGUFWriter, tensors: Mapping[str, Tensor], quant: str | None, origin: Checkpoint, report: Report
+    writer: GGUFWriter, tensors: Mapping[str, Tensor], quant: str | None, origin: HfCheckpoint, report: Report
 ) -> None:
     wanted = Type[quant] if quant else None
     output = "output.weight" if "output.weight" in tensors else "token_embd.weight"
@@ -65,3 +64,27 @@ def _converted(rows: Rows, stored: Type, wanted: Type) -> NDArray[Any]:
         raise OverflowError
     with np.errstate(all="ignore"):  # A block of tiny values overflows the inverse of its scale, which is 0.
         return quantize(values, wanted)
+
+
+class StreamedTensor(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: Type
+    chunks: Iterable[bytes | memoryview]
+
+
+def stream_file(writer: GGUFWriter, tensors: Mapping[str, StreamedTensor], quant: str) -> None:
+    """Write the metadata that `writer` holds, then the tensors in order. `quant` labels the file."""
+    writer.add_file_type(LlamaFileType["ALL_F32" if quant == "F32" else f"MOSTLY_{quant}"])
+    writer.add_quantization_version(GGML_QUANT_VERSION)
+    for name, (shape, dtype, _) in tensors.items():
+        writer.add_tensor_info(name, shape, np.dtype(np.float32), byte_size(shape, dtype), raw_dtype=dtype)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+
+    assert writer.fout
+    [file] = writer.fout
+    for tensor in tensors.values():
+        writer.write_padding(file, file.tell())
+        file.writelines(tensor.chunks)
+    writer.write_padding(file, file.tell())

@@ -11,8 +11,8 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from killcord.models.importer.checkpoint import Checkpoint
-from killcord.models.wrong_files import wrong_file
+from killcord.models.importer.checkpoint import HfCheckpoint
+from killcord.models.source import wrong_file
 from killcord.values.errors import ModelError
 
 # numpy has no BF16, so rows travel as bytes.
@@ -79,7 +79,7 @@ class _HeaderEntry(msgspec.Struct):
     data_offsets: tuple[int, int]
 
 
-def read_headers(checkpoint: Checkpoint, ignores: Callable[[str], bool]) -> dict[str, StoredTensor]:
+def read_headers(checkpoint: HfCheckpoint, ignores: Callable[[str], bool]) -> dict[str, StoredTensor]:
     tensors = {}
     for path in checkpoint.fetch_weights():
         data_start, entries = _read_header(path)

@@ -1,18 +1,18 @@
 """The vocabulary of a model that generates: its BPE, the tokens that begin and end a text, its templates."""
 
+from pathlib import PurePosixPath
+
 import msgspec
 from gguf import GGUFWriter
 
 from killcord.models.importer.bpe import Bpe
-from killcord.models.importer.chat_templates import read_chat_templates
-from killcord.models.importer.checkpoint import Checkpoint
-from killcord.models.importer.token_table import TokenTable, read_tokenizer
-from killcord.models.importer.tokenizer_file import AddedToken, Step, TokenId
+from killcord.models.importer.checkpoint import NAMED_TEMPLATES_FOLDER, HfCheckpoint
+from killcord.models.importer.tokenizer_file import AddedToken, Step, TokenId, TokenTable, read_tokenizer
 
 _Named = str | AddedToken | None
 
 
-class _TokenizerConfig(msgspec.Struct):
+class _SpecialTokensConfig(msgspec.Struct):
     bos_token: _Named = None
     eos_token: _Named = None
     unk_token: _Named = None
@@ -27,8 +27,8 @@ class _GenerationConfig(msgspec.Struct):
         return [self.eos_token_id] if isinstance(self.eos_token_id, int) else self.eos_token_id or []
 
 
-class Vocabulary:
-    def __init__(self, checkpoint: Checkpoint, size: int) -> None:
+class BpeVocabulary:
+    def __init__(self, checkpoint: HfCheckpoint, size: int) -> None:
         self._checkpoint = checkpoint
         self._size = size
         file = read_tokenizer(checkpoint)
@@ -36,11 +36,11 @@ class Vocabulary:
         self._table = TokenTable(checkpoint, self._bpe.vocab, file.added_tokens, size)
         self._roles = self._named_roles()
         self._find_begin_and_end(file.post_processor)
-        self._templates = read_chat_templates(checkpoint)
+        self._templates = _read_chat_templates(checkpoint)
 
     def _named_roles(self) -> dict[str, int]:
-        config = self._checkpoint.read_json("tokenizer_config.json", _TokenizerConfig)
-        older = self._checkpoint.read_json("special_tokens_map.json", _TokenizerConfig)
+        config = self._checkpoint.read_json("tokenizer_config.json", _SpecialTokensConfig)
+        older = self._checkpoint.read_json("special_tokens_map.json", _SpecialTokensConfig)
         named = {
             "bos": config.bos_token or older.bos_token,
             "eos": config.eos_token or older.eos_token,
@@ -92,3 +92,29 @@ class Vocabulary:
         writer.add_add_bos_token(self._adds_begin)
         writer.add_add_eos_token(self._adds_end)
         writer.add_chat_template([{"name": name, "template": text} for name, text in self._templates.items()])
+
+
+class _NamedTemplate(msgspec.Struct):
+    name: str
+    template: str
+
+
+class _TemplateConfig(msgspec.Struct):
+    chat_template: str | list[_NamedTemplate] | None = None
+
+
+def _read_chat_templates(checkpoint: HfCheckpoint) -> dict[str, str]:
+    """By name, "default" being the usual one. Of the places that transformers has used, later ones win."""
+    templates = {}
+    for file in ("chat_template.json", "tokenizer_config.json"):
+        match checkpoint.read_json(file, _TemplateConfig).chat_template:
+            case str(template):
+                templates["default"] = template
+            case list(named):
+                templates |= {it.name: it.template for it in named}
+    for file in checkpoint.settings_files:
+        if file == "chat_template.jinja":
+            templates["default"] = checkpoint.read_text(file)
+        elif file.startswith(NAMED_TEMPLATES_FOLDER):
+            templates[PurePosixPath(file).stem] = checkpoint.read_text(file)
+    return templates

@@ -5,15 +5,21 @@ import string
 import msgspec
 from gguf import GGUFWriter, TokenType
 
-from killcord.models.importer.checkpoint import Checkpoint
-from killcord.models.importer.token_table import TokenTable, read_tokenizer
-from killcord.models.importer.tokenizer_file import Step, TokenId, TokenizerFile, flatten
+from killcord.models.importer.checkpoint import HfCheckpoint
+from killcord.models.importer.tokenizer_file import (
+    Step,
+    TokenId,
+    TokenizerFile,
+    TokenTable,
+    flatten,
+    read_tokenizer,
+)
 
 _WORD_START = "▁"
 _LONGEST_WORD_KEY = "killcord.tokenizer.max_word_chars"
 
 
-class _Model(msgspec.Struct):
+class _WordPieceModel(msgspec.Struct):
     vocab: dict[str, TokenId]
     unk_token: str = "[UNK]"
     continuing_subword_prefix: str = "##"
@@ -31,7 +37,7 @@ class _Normalizer(msgspec.Struct, tag="BertNormalizer", forbid_unknown_fields=Tr
         return self.lowercase, strips, self.handle_chinese_chars
 
 
-class _TokenizerConfig(msgspec.Struct):
+class _BertTokenizerConfig(msgspec.Struct):
     """The defaults are those of BertTokenizer."""
 
     tokenizer_class: str | None = None
@@ -41,12 +47,12 @@ class _TokenizerConfig(msgspec.Struct):
 
 
 class WordPiece:
-    def __init__(self, checkpoint: Checkpoint, size: int) -> None:
+    def __init__(self, checkpoint: HfCheckpoint, size: int) -> None:
         self._checkpoint = checkpoint
         file = read_tokenizer(checkpoint)
         if (kind := file.model.get("type", "WordPiece")) != "WordPiece":
             raise checkpoint.refusal(f"its tokenizer is {kind!r}, not 'WordPiece'")
-        self._model = model = checkpoint.convert(file.model, _Model, "the model in tokenizer.json")
+        self._model = model = checkpoint.convert(file.model, _WordPieceModel, "the model in tokenizer.json")
         if not model.continuing_subword_prefix or not 0 < model.max_input_chars_per_word < 2**32:
             raise checkpoint.refusal("its tokenizer has no subword prefix, or no usable longest word")
         self.lowercases, self._strips_accents, _ = self._read_normalizer(file).effect()
@@ -74,7 +80,7 @@ class WordPiece:
 
     def _check_not_overridden(self, normalizer: _Normalizer) -> None:
         """transformers' BertTokenizer puts its own settings in place of those in tokenizer.json."""
-        config = self._checkpoint.read_json("tokenizer_config.json", _TokenizerConfig)
+        config = self._checkpoint.read_json("tokenizer_config.json", _BertTokenizerConfig)
         if config.tokenizer_class in ("PreTrainedTokenizerFast", "TokenizersBackend"):
             return
         if config.tokenizer_class not in (None, "BertTokenizer", "BertTokenizerFast"):

@@ -1,15 +1,82 @@
 """GGUF files of real architectures with random weights: llama.cpp runs them, and they say nonsense."""
 
+from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
+from types import MappingProxyType
 
 from gguf import GGUFWriter
 
-from killcord.testing.random_weights.shapes import SHAPES
+from killcord.testing.random_weights.architectures import (
+    Gemma3Shape,
+    LlamaShape,
+    MambaShape,
+    Qwen3Shape,
+    Qwen35Shape,
+    Shape,
+)
 from killcord.testing.random_weights.tensors import QUANTS, write_tensors
 from killcord.testing.random_weights.vocabulary import add_vocabulary, byte_vocabulary, read_vocabulary
 
 __all__ = ["QUANTS", "SHAPES", "write_random_model"]
+
+_QWEN_TOKENS = 151_936
+_TINY = {"layers": 4, "width": 128, "context": 8192}
+_TINY_TRANSFORMER = {**_TINY, "feed_forward": 256, "heads": 4, "kv_heads": 2, "head_size": 64}
+
+# Tiny ones for tests, and ones of real sizes for benchmarks.
+SHAPES: Mapping[str, Shape] = MappingProxyType(
+    {
+        "tiny-llama": LlamaShape(**_TINY_TRANSFORMER),
+        "tiny-gemma3": Gemma3Shape(**_TINY_TRANSFORMER, window=32, global_every=2),
+        "tiny-qwen35": Qwen35Shape(**_TINY_TRANSFORMER, attention_every=2, state_heads=2, state_size=64),
+        "tiny-mamba": MambaShape(**_TINY, state_size=16, step_rank=32),
+        "hybrid-93m": Qwen35Shape(
+            layers=8,
+            width=768,
+            context=32_768,
+            least_tokens=49_152,
+            feed_forward=1408,
+            heads=8,
+            kv_heads=2,
+            head_size=128,
+            attention_every=4,
+            state_heads=8,
+            state_size=128,
+        ),
+        "llama-1b": LlamaShape(
+            layers=16,
+            width=2048,
+            context=131_072,
+            least_tokens=128_256,
+            feed_forward=8192,
+            heads=32,
+            kv_heads=8,
+            head_size=64,
+        ),
+        "qwen3-4b": Qwen3Shape(
+            layers=36,
+            width=2560,
+            context=40_960,
+            least_tokens=_QWEN_TOKENS,
+            feed_forward=9728,
+            heads=32,
+            kv_heads=8,
+            head_size=128,
+        ),
+        # SmolLM2-135M's layers, where sampling is as dear as on a large model.
+        "wide-vocabulary": LlamaShape(
+            layers=30,
+            width=576,
+            context=8192,
+            least_tokens=_QWEN_TOKENS,
+            feed_forward=1536,
+            heads=9,
+            kv_heads=3,
+            head_size=64,
+        ),
+    }
+)
 
 
 def write_random_model(

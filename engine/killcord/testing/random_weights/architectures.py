@@ -49,7 +49,7 @@ class Shape(ABC):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Llama(Shape):
+class LlamaShape(Shape):
     architecture: ClassVar[str] = "llama"
     feed_forward: int
     heads: int
@@ -85,7 +85,7 @@ class Llama(Shape):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Qwen3(Llama):
+class Qwen3Shape(LlamaShape):
     architecture: ClassVar[str] = "qwen3"
 
     def _attention(self) -> Tensors:
@@ -94,7 +94,7 @@ class Qwen3(Llama):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Gemma3(Qwen3):
+class Gemma3Shape(Qwen3Shape):
     architecture: ClassVar[str] = "gemma3"
     window: int
     global_every: int
@@ -110,7 +110,7 @@ class Gemma3(Qwen3):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Qwen35(Qwen3):
+class Qwen35Shape(Qwen3Shape):
     """Gated delta nets, with attention in every few layers."""
 
     architecture: ClassVar[str] = "qwen35"
@@ -155,7 +155,7 @@ class Qwen35(Qwen3):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mamba(Shape):
+class MambaShape(Shape):
     architecture: ClassVar[str] = "mamba"
     state_size: int
     step_rank: int

@@ -8,7 +8,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from gguf import GGUFWriter, quantize
 
-from killcord.models.importer.gguf_stream import StreamedTensor, stream_file
+from killcord.models.importer.tensor_writer import StreamedTensor, stream_file
 
 QUANTS = ("F32", "F16", "BF16", "Q8_0", "Q4_0")
 
