@@ -8,11 +8,10 @@ from typing import Literal
 
 import trio
 
-from killcord_load.client.call import Call
 from killcord_load.client.client import Client
-from killcord_load.client.http2 import Http2
-from killcord_load.client.transcript import Transcript
-from killcord_load.client.values import Ask
+from killcord_load.client.exchange import Exchange, ReceivedReply
+from killcord_load.client.http import Http2
+from killcord_load.client.values import Query
 
 Way = Literal["fin", "rst", "half-close", "h2-reset", "stop-reading"]
 
@@ -21,7 +20,7 @@ Way = Literal["fin", "rst", "half-close", "h2-reset", "stop-reading"]
 class Leaver:
     """Its patience runs from the request, or with `waits_for_text` from the first text."""
 
-    ask: Ask
+    query: Query
     streamed: bool
     patience_seconds: float
     waits_for_text: bool = False
@@ -30,45 +29,45 @@ class Leaver:
     hold_seconds: float = 0.0  # for the ways that leave the socket open
 
 
-def arrival_seconds(index: int, rate: float, chance: Random) -> float:
+def arrival_seconds(index: int, rate: float, rng: Random) -> float:
     """A steady rate, with a jitter so as not to beat with a server's polls."""
-    return (index + chance.random()) / rate
+    return (index + rng.random()) / rate
 
 
 async def come_and_go(
     client: Client,
     leaver: Leaver,
-    on_gone: Callable[[Transcript], None] = lambda heard: None,
+    on_gone: Callable[[ReceivedReply], None] = lambda heard: None,
     deadline: float = math.inf,
 ) -> None:
     """`on_gone` is called at the hang-up, which is by the deadline, or when the reply turns out whole."""
-    request = replace(client.request_for(leaver.ask, leaver.streamed), share=leaver.uploaded_share)
-    async with client.call(request, http2=leaver.way == "h2-reset") as call:
-        wire = call.connection.wire
+    request = replace(client.request_for(leaver.query, leaver.streamed), share=leaver.uploaded_share)
+    async with client.exchange(request, http2=leaver.way == "h2-reset") as exchange:
+        wire = exchange.connection.wire
         if leaver.way == "stop-reading":
             wire.shrink_buffer()
-        await _listen(call, leaver, deadline)
-        if not call.heard.finished:
-            await _hang_up(call, leaver, deadline)
-        on_gone(call.heard)
-        if leaver.way in ("half-close", "h2-reset") and not call.heard.finished:
+        await _listen(exchange, leaver, deadline)
+        if not exchange.heard.finished:
+            await _hang_up(exchange, leaver, deadline)
+        on_gone(exchange.heard)
+        if leaver.way in ("half-close", "h2-reset") and not exchange.heard.finished:
             # Closing at once would let a server pass that sees only the close.
             with trio.move_on_after(leaver.hold_seconds):
                 await wire.discard_until_closed()
 
 
-async def _listen(call: Call, leaver: Leaver, deadline: float) -> None:
+async def _listen(exchange: Exchange, leaver: Leaver, deadline: float) -> None:
     with trio.move_on_at(deadline):
-        while leaver.waits_for_text and not call.heard.text:
-            if not await call.hear_more(leaver.streamed):
+        while leaver.waits_for_text and not exchange.heard.text:
+            if not await exchange.hear_more(leaver.streamed):
                 return
         with trio.move_on_after(leaver.patience_seconds):
-            while await call.hear_more(leaver.streamed):
+            while await exchange.hear_more(leaver.streamed):
                 pass
 
 
-async def _hang_up(call: Call, leaver: Leaver, deadline: float) -> None:
-    connection = call.connection
+async def _hang_up(exchange: Exchange, leaver: Leaver, deadline: float) -> None:
+    connection = exchange.connection
     if isinstance(connection, Http2):
         await connection.reset()
     elif leaver.way == "rst":

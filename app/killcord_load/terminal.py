@@ -3,11 +3,13 @@
 import io
 import math
 import os
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
+import rich.box
 import rich.console
 import rich.table
 import trio
@@ -16,6 +18,13 @@ from killcord import KillcordError
 
 _Result = TypeVar("_Result")
 _NEVER_WRAP = 10_000
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    head: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    numeric: range = range(0)  # the columns to align right
 
 
 def json_object(text: str) -> dict[str, Any]:
@@ -41,16 +50,25 @@ def number(value: float) -> str:
     return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value))))}f}"
 
 
-def plain_text(blocks: Iterable[str | rich.table.Table]) -> str:
-    """Nothing in the blocks is taken for markup."""
+def plain_text(blocks: Iterable[str | Table]) -> str:
+    """Tables are Markdown, so that they can be pasted. Nothing in the blocks is taken for markup."""
     text = io.StringIO()
     console = rich.console.Console(
         file=text, width=_NEVER_WRAP, markup=False, emoji=False, color_system=None, force_jupyter=False
     )
     for block in blocks:
-        console.print(block)
+        console.print(block if isinstance(block, str) else _markdown(block))
     lines = "\n".join(line.rstrip() for line in text.getvalue().splitlines())
     return lines.replace("\n\n\n", "\n\n").rstrip()
+
+
+def _markdown(table: Table) -> rich.table.Table:
+    drawn = rich.table.Table(box=rich.box.MARKDOWN)
+    for index, name in enumerate(table.head):
+        drawn.add_column(name, justify="right" if index in table.numeric else "left")
+    for row in table.rows:
+        drawn.add_row(*row)
+    return drawn
 
 
 def require_writable(*paths: Path | None) -> None:

@@ -21,7 +21,7 @@ import trio
 
 import killcord
 from killcord.testing.random_weights import write_random_model
-from killcord_load.text.writer import Ruler, Writer
+from killcord_load.text.writer import TokenScale, Writer
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -33,7 +33,7 @@ BODIES = {
     "/v1/responses": lambda text, limit: {"input": text, "max_output_tokens": limit},
     "/v1/messages": lambda text, limit: BODIES[CHAT](text, limit),
 }
-WRITER = Writer(str(random.random()), Ruler(5.05, 0))  # characters to a token of SmolLM2's
+WRITER = Writer(str(random.random()), TokenScale(5.05, 0))  # characters to a token of SmolLM2's
 
 
 class Sides:

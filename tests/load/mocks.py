@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 import h11
 import trio
 
-from killcord_load.bench.arguments import read_plan
-from killcord_load.bench.plan import Pace
-from killcord_load.bench.race import Race
+from killcord_load.bench.measuring import Timing
+from killcord_load.bench.plan import read_plan
+from killcord_load.bench.run import Benchmark
 
-BRISK = Pace(
+BRISK = Timing(
     limit_seconds=60,
     poll_seconds=0.001,
     storm_seconds=0.5,
@@ -21,8 +21,8 @@ BRISK = Pace(
 NOT_FOUND = 404, {"error": {"message": "no such path"}}
 
 
-async def race(*urls, pace=BRISK, **options):
-    running = Race(replace(read_plan(urls, **{"seed": 1} | options), pace=pace))
+async def race(*urls, timing=BRISK, **options):
+    running = Benchmark(replace(read_plan(urls, **{"seed": 1} | options), timing=timing))
     await running.run()
     return running.report()
 

@@ -12,17 +12,16 @@ from hypothesis import strategies as st
 
 from killcord.testing import ScriptedBackend
 from killcord_load.client import wire
-from killcord_load.client.address import Address
 from killcord_load.client.client import Client
 from killcord_load.client.errors import RequestFailed
-from killcord_load.client.sse import EventSplitter
-from killcord_load.client.transcript import Transcript
-from killcord_load.client.values import Ask, Message, Usage
+from killcord_load.client.exchange import EventSplitter, ReceivedReply
+from killcord_load.client.values import ChatMessage, Query, ReportedUsage
+from killcord_load.client.wire import Address
 from load.mocks import Peer, events, listening, response
 from load.storm_mocks import Slotted
 from support.serving import serving
 
-ASK = Ask([Message("user", "Hi")], max_tokens=3)
+ASK = Query([ChatMessage("user", "Hi")], max_tokens=3)
 STREAM = b': ping\n\ndata: {"a":1}\r\n\r\nevent: x\ndata:one\ndata: two\n\ndata: \xe2\x82\xac\n\ndata: cut'
 
 
@@ -62,17 +61,20 @@ async def test_only_text_is_timed_and_only_usage_counts_tokens():
     usage = {"prompt_tokens": 9, "completion_tokens": 4, "prompt_tokens_details": {"cached_tokens": 2}}
     last = {"choices": [{"delta": {}, "finish_reason": "length"}], "usage": usage}
     heard = await heard_from(response(events(*({"choices": [{"delta": delta}]} for delta in deltas), last)))
-    assert (heard.text, len(heard.text_times), heard.usage) == ("so a b c", 2, Usage(9, 4, 2))
+    assert (heard.text, len(heard.text_times), heard.usage) == ("so a b c", 2, ReportedUsage(9, 4, 2))
 
 
 @pytest.mark.parametrize("streamed", [True, False])
 async def test_anthropics_messages_are_read_like_openais(streamed):
-    peer, chat = Slotted(), [Message("system", "Be brief."), Message("user", "Hi")]
+    peer, chat = Slotted(), [ChatMessage("system", "Be brief."), ChatMessage("user", "Hi")]
     async with peer.serve() as url:
-        heard = await Client(Address.parse(url), api="anthropic").ask(Ask(chat, 3), streamed=streamed)
+        heard = await Client(Address.parse(url), api="anthropic").ask(Query(chat, 3), streamed=streamed)
     (body,) = peer.bodies
     assert (body["system"], body["messages"]) == ("Be brief.", [{"role": "user", "content": "Hi"}])
-    assert (heard.text, heard.usage) == ("word " * 3, Usage(len(json.dumps(body["messages"])) // 4, 3, 2))
+    assert (heard.text, heard.usage) == (
+        "word " * 3,
+        ReportedUsage(len(json.dumps(body["messages"])) // 4, 3, 2),
+    )
 
 
 async def test_http2_carries_bodies_larger_than_its_window():
@@ -112,7 +114,7 @@ async def test_a_bad_answer_is_one_line(raw, message, monkeypatch):
 
 
 async def test_cancelling_hangs_up_and_keeps_what_was_heard():
-    closed, heard = trio.Event(), Transcript()
+    closed, heard = trio.Event(), ReceivedReply()
 
     async def answer(path, body, stream):
         await stream.send_all(b"HTTP/1.1 200 OK\r\n\r\n" + events({"choices": [{"text": "a"}]}))
@@ -122,7 +124,7 @@ async def test_cancelling_hangs_up_and_keeps_what_was_heard():
     async with listening(answer) as url:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(lambda: Client(Address.parse(url)).ask(ASK, streamed=True, into=heard))
-            await heard.next_text()
+            await heard.more_text.wait()
             nursery.cancel_scope.cancel()
         await closed.wait()
     assert (heard.text, heard.finished) == ("a", False)

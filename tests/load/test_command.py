@@ -10,7 +10,7 @@ import typer
 from typer.testing import CliRunner
 
 from killcord import KillcordError
-from killcord_load.bench.arguments import read_plan
+from killcord_load.bench.plan import read_plan
 from killcord_load.bench.workloads import WORKLOADS
 from killcord_server.load.bench import bench
 from load.mocks import Peer

@@ -7,8 +7,8 @@ import pytest
 import trio
 
 from killcord import KillcordError
-from killcord_load.bench.arguments import read_plan
-from killcord_load.bench.race import Race
+from killcord_load.bench.plan import read_plan
+from killcord_load.bench.run import Benchmark
 from load.mocks import BRISK, Peer, only_cell, race, response
 
 GAUGES = {
@@ -28,7 +28,7 @@ async def test_servers_take_turns_on_the_same_prompts_which_are_fresh_each_time(
     one, other, trials = Peer(), Peer(), []
     async with one.serve() as a, other.serve() as b:
         plan = read_plan([f"a={a}", f"b={b}"], workloads=["single,crowd"], repeats=2)
-        await Race(replace(plan, pace=BRISK), trials.append).run()
+        await Benchmark(replace(plan, timing=BRISK), trials.append).run()
     assert [trial.label for trial in trials] == list("ababbaba")
     assert [trial.workload for trial in trials[::2]] == ["single", "crowd"] * 2
     sent = [sorted(prompts(peer, 200) + prompts(peer, 128)) for peer in (one, other)]
@@ -83,7 +83,7 @@ async def test_a_server_that_stays_busy_ends_the_run_and_keeps_what_was_measured
     peer.pages["/status"] = lambda: (200, GAUGES["/status"](len(peer.asked(200))))
     async with peer.serve() as url:
         plan = read_plan([f"a={url}"], workloads=["single,crowd"])
-        running = Race(replace(plan, pace=replace(BRISK, limit_seconds=1, poll_seconds=0.05)))
+        running = Benchmark(replace(plan, timing=replace(BRISK, limit_seconds=1, poll_seconds=0.05)))
         with pytest.raises(KillcordError, match="still busy after 1 s"):
             await running.run()
     single, crowd = (row.cells["a"] for row in running.report().workloads.values())
@@ -115,7 +115,7 @@ async def test_a_measurement_that_never_ends_fails():
             await super().reply(body, stream)
 
     async with Hangs().serve() as url:
-        cell = only_cell(await race(url, workloads=["single"], pace=replace(BRISK, limit_seconds=1)))
+        cell = only_cell(await race(url, workloads=["single"], timing=replace(BRISK, limit_seconds=1)))
     assert (cell.miss.kind, cell.miss.reason) == ("failed", "it took over 1 s")
 
 

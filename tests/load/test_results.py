@@ -4,21 +4,21 @@ from xml.etree import ElementTree
 
 import pytest
 
-from killcord_load.bench.arguments import read_plan
 from killcord_load.bench.chart import render_chart
+from killcord_load.bench.measuring import Measurement
+from killcord_load.bench.plan import read_plan
 from killcord_load.bench.results import Miss, Trial, summarise
-from killcord_load.bench.table import render_table
-from killcord_load.bench.workloads.stage import Sample
+from killcord_load.bench.text import render_table
 
 OURS = "<ours> & [bold]"
 SVG = "{http://www.w3.org/2000/svg}"
 MEASURED = {
-    ("single", "peer"): [Sample(100), Sample(90), Sample(110)],
-    ("single", OURS): [Sample(200), Sample(1000), Sample(200)],
-    ("agent", "peer"): [Sample(40)] * 3,
-    ("agent", OURS): [Sample(5, {"prompt_tokens_computed": count}) for count in (6500, 6600, 9000)],
-    ("schema", "peer"): [Sample(2.5)] * 2,
-    ("schema", OURS): [Sample(0.1), Miss("failed", "the reply is not a JSON object")],
+    ("single", "peer"): [Measurement(100), Measurement(90), Measurement(110)],
+    ("single", OURS): [Measurement(200), Measurement(1000), Measurement(200)],
+    ("agent", "peer"): [Measurement(40)] * 3,
+    ("agent", OURS): [Measurement(5, {"prompt_tokens_computed": count}) for count in (6500, 6600, 9000)],
+    ("schema", "peer"): [Measurement(2.5)] * 2,
+    ("schema", OURS): [Measurement(0.1), Miss("failed", "the reply is not a JSON object")],
 }
 
 

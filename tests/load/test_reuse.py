@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from killcord.testing import ScriptedBackend
 from killcord_load.bench.workloads.agent_script import agent_script
 from killcord_load.bench.workloads.reuse import fewest_tokens
-from killcord_load.text.writer import Ruler, Writer
+from killcord_load.text.writer import TokenScale, Writer
 from load.mocks import Peer, only_cell, race, shared_length
 from support.serving import serving
 
@@ -25,7 +25,7 @@ def test_the_minimum_is_each_length_less_the_longest_prefix_shared_with_an_earli
 
 @pytest.mark.parametrize("seed", range(20))
 def test_every_agent_script_has_turns_retries_sub_agents_and_titles(seed):
-    chats = agent_script(Writer(str(seed), Ruler(4, 0)))
+    chats = agent_script(Writer(str(seed), TokenScale(4, 0)))
     on_system = [chat for chat in chats if chat[0] == chats[0][0]]
     assert (len(chats), len(on_system)) == (29, 26)
     assert len({tuple(chat) for chat in chats}) == 28

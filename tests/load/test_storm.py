@@ -12,11 +12,10 @@ from hypothesis import strategies as st
 from killcord import KillcordError
 from killcord.testing import ScriptedBackend
 from killcord_load.storm import StormPlan
-from killcord_load.storm.histogram import Histogram
+from killcord_load.storm.patients import Histogram
 from killcord_load.storm.plan import WAYS
-from killcord_load.storm.prompts import Prompts
-from killcord_load.storm.script import script
-from killcord_load.text.writer import Ruler
+from killcord_load.storm.script import Prompts, script
+from killcord_load.text.writer import TokenScale
 from load.mocks import events, response
 from load.storm_mocks import LEAVER_TOKENS, PATIENT_TOKENS, STREAM_HEAD, Slotted, failed_checks, storm_on
 from support.engines import load, until
@@ -196,13 +195,13 @@ async def test_a_server_that_fails_undisturbed_gets_no_storm():
 
 def test_the_seed_decides_the_leavers():
     def visits(plan):
-        return list(islice(script(plan, WAYS, Prompts(plan.seed, Ruler(4, 0), 1000)), 100))
+        return list(islice(script(plan, WAYS, Prompts(plan.seed, TokenScale(4, 0), 1000)), 100))
 
     plan = StormPlan("http://127.0.0.1:1", seed=7, burst=10)
     assert visits(plan) == visits(plan) != visits(replace(plan, seed=8))
     assert len({visit.arrival_seconds for visit in visits(plan)}) == 10
-    assert len({visit.leaver.ask.prompt[0].content[:12] for visit in visits(plan)}) == 100
-    lengths = {(visit.moment == "prefill", visit.leaver.ask.characters) for visit in visits(plan)}
+    assert len({visit.leaver.query.prompt[0].content[:12] for visit in visits(plan)}) == 100
+    lengths = {(visit.moment == "prefill", visit.leaver.query.characters) for visit in visits(plan)}
     assert lengths == {(True, 4000), (False, 160)}
 
 

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 from killcord import KillcordError
 from killcord_load import KEY_VARIABLE
-from killcord_load.bench.arguments import read_plan
+from killcord_load.bench.plan import read_plan
 from killcord_load.storm import StormPlan
 from killcord_server.load.bench import bench
 from killcord_server.load.storm import CHECK_FAILED, storm

@@ -4,14 +4,13 @@ import re
 
 import pytest
 
-from killcord_load.client.address import Address
 from killcord_load.client.client import Client
 from killcord_load.client.errors import RequestFailed
-from killcord_load.text.calibration import calibrate
-from killcord_load.text.writer import Ruler, Writer
+from killcord_load.client.wire import Address
+from killcord_load.text.writer import TokenScale, Writer, calibrate
 from load.mocks import Peer
 
-RULER = Ruler(characters_per_token=5, template_tokens=0)
+SCALE = TokenScale(characters_per_token=5, template_tokens=0)
 
 
 def repeated_share(text, length):
@@ -22,7 +21,7 @@ def repeated_share(text, length):
 
 @pytest.mark.parametrize("seed", "abcde")
 def test_prose_is_well_formed_and_leaves_little_to_copy(seed):
-    text = Writer(seed, RULER).prose(3000)
+    text = Writer(seed, SCALE).prose(3000)
     assert not re.search(r"[<>|]|  |\ba [aeiou]|\. [a-z]", text)
     assert repeated_share(text, 3) < 0.05
     assert repeated_share(text, 5) < 0.003
@@ -30,13 +29,13 @@ def test_prose_is_well_formed_and_leaves_little_to_copy(seed):
 
 @pytest.mark.parametrize("tokens", [10, 20, 50, 333, 3000])
 def test_text_is_as_long_as_asked(tokens):
-    writer = Writer("length", RULER)
+    writer = Writer("length", SCALE)
     for text in (writer.prose(tokens), writer.question(tokens)):
         assert len(text) == pytest.approx(5 * tokens, abs=30)
 
 
 def test_a_fork_does_not_depend_on_what_was_drawn_before():
-    used, fresh = Writer("seed", RULER), Writer("seed", RULER)
+    used, fresh = Writer("seed", SCALE), Writer("seed", SCALE)
     used.prose(100)
     assert used.fork("a").prose(50) == fresh.fork("a").prose(50) != fresh.fork("b").prose(50)
 
@@ -49,8 +48,8 @@ async def test_calibration_hits_a_length_on_any_tokenizer(token):
 
     async with Tokenizes().serve() as url:
         client = Client(Address.parse(url))
-        ask = Writer("seed", await calibrate(client)).long_ask(2000, max_tokens=1)
-        usage = (await client.ask(ask, streamed=False)).usage
+        query = Writer("seed", await calibrate(client)).long_query(2000, max_tokens=1)
+        usage = (await client.ask(query, streamed=False)).usage
     assert usage.prompt_tokens == pytest.approx(2000, rel=0.04)
 
 

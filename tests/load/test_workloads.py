@@ -83,7 +83,7 @@ async def test_crowd_sends_sixteen_unrelated_prompts_at_once_with_the_stated_sam
     ],
 )
 async def test_work_that_was_not_done_gets_no_figure(workload, behaviour, reason):
-    cell = await cell_of(Peer(**behaviour), workload, pace=replace(BRISK, decode_seconds=(30, 30)))
+    cell = await cell_of(Peer(**behaviour), workload, timing=replace(BRISK, decode_seconds=(30, 30)))
     assert (cell.median, cell.miss.kind) == (None, "failed")
     assert reason in cell.miss.reason
 
@@ -132,7 +132,7 @@ async def test_hangup_has_sixteen_clients_in_each_phase():
 
     peer = Endless()
     cell = await cell_of(
-        peer, "hangup", pace=replace(BRISK, decode_seconds=(0.5, 0.5), prefill_seconds=(0.5, 0.5))
+        peer, "hangup", timing=replace(BRISK, decode_seconds=(0.5, 0.5), prefill_seconds=(0.5, 0.5))
     )
     phases = [("stream" in body, len(body["messages"][0]["content"]) > 5000) for body in peer.asked(1500)]
     assert cell.miss is None

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from html import escape
 
-from killcord_load.bench import wording
-from killcord_load.bench.results import Report, Row, merit
+from killcord_load.bench.results import BenchReport, Row, merit
+from killcord_load.bench.text import caption, mean_ratio, times
 from killcord_load.terminal import number
 
 # Okabe and Ito's colours, which readers with any common colour blindness can tell apart.
@@ -29,14 +29,14 @@ class _Bar:
     runs: tuple[float, ...] = ()
 
 
-def render_chart(report: Report) -> str:
+def render_chart(report: BenchReport) -> str:
     groups = [(name, row.figure, _bars(row, report)) for name, row in report.workloads.items()]
     if len(report.labels) > 1:
         groups.append(("geometric mean", "of the ratios", _mean_bars(report)))
-    caption = wording.caption(report)
+    heading = caption(report)
     left = _MARGIN + _TITLE_WIDTH + _CHARACTER_WIDTH * max(map(len, report.labels))
     shapes = [
-        _text(_MARGIN, _MARGIN, caption, bold=True),
+        _text(_MARGIN, _MARGIN, heading, bold=True),
         _text(_MARGIN, _MARGIN + _LINE, _KEY, _FAINT_INK),
     ]
     top = _MARGIN + 2 * _LINE + _GROUP_GAP
@@ -44,12 +44,12 @@ def render_chart(report: Report) -> str:
         shapes += [_text(_MARGIN, top, title, bold=True), _text(_MARGIN, top + _LINE, subtitle, _FAINT_INK)]
         shapes += _group(bars, left, top)
         top += max(2, len(bars)) * _LINE + _GROUP_GAP
-    width = max(left + _BAR_WIDTH + _TEXT_WIDTH, _CHARACTER_WIDTH * len(caption)) + _MARGIN
+    width = max(left + _BAR_WIDTH + _TEXT_WIDTH, _CHARACTER_WIDTH * len(heading)) + _MARGIN
     return "\n".join(
         [
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{top}" '
             f'viewBox="0 0 {width} {top}" role="img" font-family="sans-serif" font-size="12">',
-            f"<title>{escape(caption)}</title>",
+            f"<title>{escape(heading)}</title>",
             f'<rect width="{width}" height="{top}" fill="#ffffff"/>',
             *shapes,
             "</svg>\n",
@@ -57,13 +57,13 @@ def render_chart(report: Report) -> str:
     )
 
 
-def _bars(row: Row, report: Report) -> dict[str, _Bar]:
+def _bars(row: Row, report: BenchReport) -> dict[str, _Bar]:
     bars = {}
     for label, cell in row.cells.items():
         if cell.median:
             text = f"{number(cell.median)} {row.unit}"
             if cell.ratio and label != report.baseline:
-                text += f", {wording.times(cell.ratio)}"
+                text += f", {times(cell.ratio)}"
             runs = tuple(merit(sample.figure, row.unit) for sample in cell.samples)
             bars[label] = _Bar(text, merit(cell.median, row.unit), runs)
         elif cell.miss:
@@ -71,9 +71,9 @@ def _bars(row: Row, report: Report) -> dict[str, _Bar]:
     return bars
 
 
-def _mean_bars(report: Report) -> dict[str, _Bar]:
+def _mean_bars(report: BenchReport) -> dict[str, _Bar]:
     means = report.geometric_means
-    known = {label: _Bar(wording.mean_ratio(mean, report), mean.ratio) for label, mean in means.items()}
+    known = {label: _Bar(mean_ratio(mean, report), mean.ratio) for label, mean in means.items()}
     return {label: known.get(label, _Bar("no ratios")) for label in report.labels}
 
 

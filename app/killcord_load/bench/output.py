@@ -5,18 +5,17 @@ from pathlib import Path
 
 from killcord import KillcordError
 from killcord_load import terminal
-from killcord_load.bench import wording
 from killcord_load.bench.chart import render_chart
-from killcord_load.bench.plan import Plan
-from killcord_load.bench.race import Race
-from killcord_load.bench.results import Miss, Report
-from killcord_load.bench.table import render_table
+from killcord_load.bench.plan import BenchPlan
+from killcord_load.bench.results import BenchReport, Miss
+from killcord_load.bench.run import Benchmark
+from killcord_load.bench.text import render_table, trial_line
 
 
-def run_and_show(plan: Plan, json_path: Path | None, chart_path: Path | None) -> None:
+def run_and_show(plan: BenchPlan, json_path: Path | None, chart_path: Path | None) -> None:
     terminal.require_writable(json_path, chart_path)
     print(f"Seed {plan.seed}. Calibrating and warming up.", file=sys.stderr)
-    race = Race(plan, lambda trial: print(wording.trial_line(trial, plan.repeats), file=sys.stderr))
+    race = Benchmark(plan, lambda trial: print(trial_line(trial, plan.repeats), file=sys.stderr))
     try:
         terminal.run_until_interrupted(race.run)
     finally:
@@ -27,7 +26,7 @@ def run_and_show(plan: Plan, json_path: Path | None, chart_path: Path | None) ->
         raise KillcordError(f"{misses.count('failed')} of {len(race.trials)} measurements failed")
 
 
-def _show(report: Report, json_path: Path | None, chart_path: Path | None) -> None:
+def _show(report: BenchReport, json_path: Path | None, chart_path: Path | None) -> None:
     print(render_table(report), flush=True)
     if json_path:
         terminal.write_result(json_path, terminal.json_text(report))

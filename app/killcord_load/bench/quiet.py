@@ -4,12 +4,12 @@ import math
 
 import trio
 
-from killcord_load.client import insight
+from killcord_load.client import server_info
 from killcord_load.client.client import Client
 from killcord_load.client.errors import RequestFailed, Unreachable
-from killcord_load.client.values import Ask, Message
+from killcord_load.client.values import ChatMessage, Query
 
-_CANARY = Ask([Message("user", "Count from one to twenty.")], max_tokens=8, temperature=0)
+_CANARY = Query([ChatMessage("user", "Count from one to twenty.")], max_tokens=8, temperature=0)
 _IDLE_SAMPLES = 3
 _SLOWDOWN_ALLOWED = 1.5
 _JITTER_SECONDS = 0.05
@@ -25,7 +25,7 @@ class QuietWatch:
         self._idle_seconds = math.inf
 
     async def learn_idle(self) -> None:
-        if await insight.live_requests(self._client) is None:
+        if await server_info.live_requests(self._client) is None:
             times = sorted([await self._canary_seconds() for _ in range(_IDLE_SAMPLES)])
             self._idle_seconds = times[_IDLE_SAMPLES // 2]
 
@@ -38,7 +38,7 @@ class QuietWatch:
             await trio.sleep(self._poll_seconds)
 
     async def _looks_quiet(self) -> bool:
-        if (live := await insight.live_requests(self._client)) is not None:
+        if (live := await server_info.live_requests(self._client)) is not None:
             return live == 0
         try:
             return await self._canary_seconds() <= self._idle_seconds * _SLOWDOWN_ALLOWED + _JITTER_SECONDS

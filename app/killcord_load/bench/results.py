@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from killcord_load.bench.plan import Plan
+from killcord_load.bench.measuring import Measurement
+from killcord_load.bench.plan import BenchPlan
 from killcord_load.bench.workloads import WORKLOADS, Unit
-from killcord_load.bench.workloads.stage import Sample
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +23,7 @@ class Trial:
     workload: str
     label: str
     repeat: int
-    outcome: Sample | Miss
+    outcome: Measurement | Miss
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +45,7 @@ class Cell:
     spread: float | None = None
     ratio: float | None = None
     details: Mapping[str, float] = field(default_factory=dict)
-    samples: Sequence[Sample] = ()
+    samples: Sequence[Measurement] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +62,7 @@ class Mean:
 
 
 @dataclass(frozen=True, slots=True)
-class Report:
+class BenchReport:
     seed: int
     repeats: int
     labels: Sequence[str]
@@ -77,14 +77,14 @@ def merit(figure: float, unit: Unit) -> float:
     return 1 / figure if unit == "s" else figure
 
 
-def summarise(plan: Plan, servers: Sequence[ServerFacts], trials: Sequence[Trial]) -> Report:
+def summarise(plan: BenchPlan, servers: Sequence[ServerFacts], trials: Sequence[Trial]) -> BenchReport:
     labels = [target.label for target in plan.targets]
     rows = {name: _row(name, labels, plan.baseline, trials) for name in plan.workloads}
     means = {}
     for label in labels:
         if ratios := [ratio for row in rows.values() if (ratio := row.cells[label].ratio)]:
             means[label] = Mean(statistics.geometric_mean(ratios), len(ratios))
-    return Report(plan.seed, plan.repeats, labels, plan.baseline, servers, rows, means)
+    return BenchReport(plan.seed, plan.repeats, labels, plan.baseline, servers, rows, means)
 
 
 def _row(name: str, labels: Sequence[str], baseline: str, trials: Sequence[Trial]) -> Row:
@@ -100,7 +100,7 @@ def _row(name: str, labels: Sequence[str], baseline: str, trials: Sequence[Trial
     return Row(WORKLOADS[name].figure, unit, cells)
 
 
-def _cell(outcomes: Sequence[Sample | Miss]) -> Cell:
+def _cell(outcomes: Sequence[Measurement | Miss]) -> Cell:
     samples = []
     for outcome in outcomes:
         if isinstance(outcome, Miss):  # a median of only the repeats that went well would flatter

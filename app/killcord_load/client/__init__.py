@@ -1,1 +1,1 @@
-"""A frugal client. Transport, dialect and timing are separate files, so that each can gain siblings."""
+"""A frugal client. It can stop at any point of a request, and notes when each part of a reply came."""

@@ -10,13 +10,11 @@ import msgspec
 
 from killcord import KillcordError
 from killcord_load.client import anthropic, openai, wire
-from killcord_load.client.address import Address
-from killcord_load.client.call import Call
-from killcord_load.client.decoding import read_json
-from killcord_load.client.http1 import Http1
-from killcord_load.client.http2 import Http2
-from killcord_load.client.transcript import Transcript
-from killcord_load.client.values import Api, Ask, Request
+from killcord_load.client.errors import read_json
+from killcord_load.client.exchange import Exchange, ReceivedReply
+from killcord_load.client.http import Http1, Http2, HttpRequest
+from killcord_load.client.values import Api, Query
+from killcord_load.client.wire import Address
 
 _Shape = TypeVar("_Shape")
 
@@ -40,42 +38,42 @@ class Client:
         self._api = anthropic if api == "anthropic" else openai
         self._api_key = api_key
 
-    async def ask(self, ask: Ask, *, streamed: bool, into: Transcript | None = None) -> Transcript:
+    async def ask(self, query: Query, *, streamed: bool, into: ReceivedReply | None = None) -> ReceivedReply:
         """To hang up, cancel it. `into` then keeps what had arrived."""
-        async with self.call(self.request_for(ask, streamed), into) as call:
-            while await call.hear_more(streamed):
+        async with self.exchange(self.request_for(query, streamed), into) as exchange:
+            while await exchange.hear_more(streamed):
                 pass
-        return call.heard
+        return exchange.heard
 
     async def fetch(self, path: str, body: object = None, *, http2: bool = False) -> bytes:
-        async with self.call(self._request(path, body), http2=http2) as call:
-            return await call.whole_body()
+        async with self.exchange(self._request(path, body), http2=http2) as exchange:
+            return await exchange.whole_body()
 
     async def fetch_json(self, path: str, shape: type[_Shape], body: object = None) -> _Shape:
         return read_json(await self.fetch(path, body), shape)
 
-    def request_for(self, ask: Ask, streamed: bool) -> Request:
-        extensions = ask.extensions if self.sends_extensions else {}
-        body = self._api.body_of(ask, streamed) | extensions | self.fields
-        return self._request(self._api.path_of(ask), body)
+    def request_for(self, query: Query, streamed: bool) -> HttpRequest:
+        extensions = query.extensions if self.sends_extensions else {}
+        body = self._api.body_of(query, streamed) | extensions | self.fields
+        return self._request(self._api.path_of(query), body)
 
     @asynccontextmanager
-    async def call(
-        self, request: Request, into: Transcript | None = None, *, http2: bool = False
-    ) -> AsyncIterator[Call]:
+    async def exchange(
+        self, request: HttpRequest, into: ReceivedReply | None = None, *, http2: bool = False
+    ) -> AsyncIterator[Exchange]:
         """Sends the request. Leaving the block closes its connection."""
         async with wire.connect(self.address, self._http2_tls if http2 else self._http1_tls) as connected:
             connection = Http2(connected) if http2 else Http1(connected)
             await connection.send(request)
-            yield Call(connection, self._api.read_part, into or Transcript(), self._api_key)
+            yield Exchange(connection, self._api.read_part, into or ReceivedReply(), self._api_key)
 
-    def _request(self, path: str, body: object) -> Request:
+    def _request(self, path: str, body: object) -> HttpRequest:
         headers = {"user-agent": "killcord", **self._api.headers_of(self._api_key)}
         if body is None:
-            return Request(self.address, path, list(headers.items()))
+            return HttpRequest(self.address, path, list(headers.items()))
         data = msgspec.json.encode(body)
         headers |= {"content-type": "application/json", "content-length": str(len(data))}
-        return Request(self.address, path, list(headers.items()), data)
+        return HttpRequest(self.address, path, list(headers.items()), data)
 
     @cached_property
     def _http1_tls(self) -> ssl.SSLContext | None:

@@ -1,8 +1,13 @@
-"""How a request can go wrong, as its client sees it."""
+"""How a request can go wrong, and how to read a server that may send anything."""
+
+from typing import Any, TypeVar
+
+import msgspec
 
 from killcord import KillcordError
 
 _LONGEST_QUOTE = 200
+_Shape = TypeVar("_Shape")
 
 
 class RequestFailed(KillcordError):
@@ -33,7 +38,7 @@ class TimedOut(RequestFailed):
     cause = "timeout"
 
 
-class Refused(RequestFailed):
+class HttpError(RequestFailed):
     """The answer's HTTP status was not 200."""
 
     def __init__(self, status: int, message: str) -> None:
@@ -46,3 +51,19 @@ def quoted(text: str) -> str:
     """A server's words as one short line that cannot steer a terminal."""
     printable = "".join(letter if letter.isprintable() else " " for letter in text[:_LONGEST_QUOTE])
     return " ".join(printable.split())
+
+
+def read_json(data: bytes, shape: type[_Shape]) -> _Shape:
+    try:
+        # Some servers pass on a model's broken UTF-8 as it is.
+        return msgspec.json.decode(data.decode(errors="replace"), type=shape)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise RequestFailed(f"the answer is not the JSON expected: {quoted(str(error))}") from None
+
+
+def error_message(data: bytes) -> str:
+    """Both APIs keep it in the same place."""
+    try:
+        return str(read_json(data, dict[str, Any])["error"]["message"])
+    except (RequestFailed, TypeError, KeyError):
+        return data.decode(errors="replace")

@@ -1,25 +1,23 @@
 """What is asked and what is heard, in no API's words."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
-
-from killcord_load.client.address import Address
 
 Api = Literal["openai", "anthropic"]
 
 
 @dataclass(frozen=True, slots=True)
-class Message:
+class ChatMessage:
     role: Literal["system", "user", "assistant"]
     content: str
 
 
 @dataclass(frozen=True, slots=True)
-class Ask:
+class Query:
     """A string is a text completion. Without a schema, the reply is to be exactly `max_tokens` long."""
 
-    prompt: str | Sequence[Message]
+    prompt: str | Sequence[ChatMessage]
     max_tokens: int
     seed: int = 1
     schema: Mapping[str, Any] | None = None
@@ -43,7 +41,7 @@ class Ask:
 
 
 @dataclass(frozen=True, slots=True)
-class Usage:
+class ReportedUsage:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int | None
@@ -55,38 +53,5 @@ class Part:
 
     text: str = ""
     finished: bool = False
-    usage: Usage | None = None
+    usage: ReportedUsage | None = None
     error: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Request:
-    """A POST, or without a body a GET. Only `share` of the body is sent."""
-
-    address: Address
-    path: str
-    headers: Sequence[tuple[str, str]] = field(repr=False)
-    body: bytes = b""
-    share: float = 1.0
-
-    @property
-    def method(self) -> str:
-        return "POST" if self.body else "GET"
-
-    @property
-    def target(self) -> str:
-        return self.address.root + self.path
-
-    @property
-    def upload(self) -> bytes:
-        return self.body[: int(len(self.body) * self.share)]
-
-    @property
-    def whole(self) -> bool:
-        return self.share == 1
-
-
-@dataclass(frozen=True, slots=True)
-class Head:
-    status: int
-    headers: Sequence[tuple[bytes, bytes]]

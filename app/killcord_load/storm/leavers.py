@@ -3,29 +3,30 @@
 from itertools import islice
 
 import trio
+from trio_util import RepeatedEvent
 
 from killcord_load.client.errors import RequestFailed, TimedOut
-from killcord_load.client.transcript import Transcript
+from killcord_load.client.exchange import ReceivedReply
 from killcord_load.leaving import come_and_go
 from killcord_load.storm.plan import StormPlan
-from killcord_load.storm.report import Kind
+from killcord_load.storm.report import LeaverCounts
 from killcord_load.storm.script import Visit, kinds_of, script
 from killcord_load.storm.timeline import Timeline
-from killcord_load.storm.warm_up import Subject
+from killcord_load.storm.warm_up import StormTarget
 
 _TRIES_FOR_A_HANGUP = 4  # one that is refused or answered is made up for, but not for ever
 _GRACE_SECONDS = 2  # for one that is still connecting or sending when it should have left
 
 
 class Leavers:
-    def __init__(self, plan: StormPlan, subject: Subject, timeline: Timeline) -> None:
-        self.kinds = {kind: Kind(*kind) for kind in kinds_of(plan, subject.ways)}
+    def __init__(self, plan: StormPlan, target: StormTarget, timeline: Timeline) -> None:
+        self.kinds = {kind: LeaverCounts(*kind) for kind in kinds_of(plan, target.ways)}
         self._plan = plan
-        self._subject = subject
+        self._target = target
         self._timeline = timeline
         self._sockets = trio.Semaphore(plan.concurrency)
         self._present: set[int] = set()  # those who have yet to leave
-        self._someone_left = trio.Event()
+        self._someone_left = RepeatedEvent()
 
     @property
     def hangups(self) -> int:
@@ -35,11 +36,10 @@ class Leavers:
         """Returns when the last has left. Those that keep their sockets for a while stay in the nursery."""
         plan, start = self._plan, trio.current_time()
         end = start + plan.longest_seconds
-        visits = script(plan, self._subject.ways, self._subject.prompts)
+        visits = script(plan, self._target.ways, self._target.prompts)
+        most_tries = plan.hangups and plan.hangups * _TRIES_FOR_A_HANGUP
         with trio.move_on_at(end):
-            for index, visit in enumerate(
-                islice(visits, plan.hangups and plan.hangups * _TRIES_FOR_A_HANGUP)
-            ):
+            for index, visit in enumerate(islice(visits, most_tries)):
                 if not await self._another_is_needed():
                     break
                 await trio.sleep_until(start + visit.arrival_seconds)
@@ -61,7 +61,7 @@ class Leavers:
         longest_stay = self._plan.timeout_seconds + leaver.patience_seconds + leaver.hold_seconds
         deadline = min(end, trio.current_time() + longest_stay)
 
-        def on_gone(heard: Transcript) -> None:
+        def on_gone(heard: ReceivedReply) -> None:
             if heard.finished:
                 kind.answered += 1
             else:
@@ -74,7 +74,7 @@ class Leavers:
         cause = TimedOut.cause
         try:
             with trio.move_on_at(deadline + _GRACE_SECONDS) as stuck:
-                await come_and_go(self._subject.client, leaver, on_gone, deadline)
+                await come_and_go(self._target.client, leaver, on_gone, deadline)
         except RequestFailed as error:
             cause = error.cause
         self._sockets.release()
@@ -85,4 +85,3 @@ class Leavers:
     def _remove(self, index: int) -> None:
         self._present.remove(index)
         self._someone_left.set()
-        self._someone_left = trio.Event()

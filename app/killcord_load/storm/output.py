@@ -12,7 +12,7 @@ import rich.progress
 from killcord_load import terminal
 from killcord_load.storm.page import render_page
 from killcord_load.storm.plan import StormPlan
-from killcord_load.storm.report import Progress, StormReport
+from killcord_load.storm.report import StormProgress, StormReport
 from killcord_load.storm.run import run_storm
 from killcord_load.storm.tables import render_text
 
@@ -31,7 +31,7 @@ def run_and_show(plan: StormPlan, json_path: Path | None, html_path: Path | None
 
 
 @contextmanager
-def _progress_display() -> Iterator[Callable[[Progress], None]]:
+def _progress_display() -> Iterator[Callable[[StormProgress], None]]:
     """A bar on a terminal. In a log, a line for each stage and each tenth of the storm."""
     console = rich.console.Console(stderr=True)
     bar = rich.progress.Progress(
@@ -46,7 +46,7 @@ def _progress_display() -> Iterator[Callable[[Progress], None]]:
     task = bar.add_task("", total=1)
     logged: set[tuple[str, int]] = set()
 
-    def show(progress: Progress) -> None:
+    def show(progress: StormProgress) -> None:
         line = (
             f"{progress.stage}: {progress.hangups:,} hang-ups, {progress.failures:,} patient requests failed"
         )

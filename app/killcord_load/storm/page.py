@@ -6,6 +6,7 @@ from html import escape
 
 from killcord_load.storm import plots, tables
 from killcord_load.storm.report import StormReport
+from killcord_load.terminal import Table
 
 _STYLE = """
 :root { color-scheme: light dark }
@@ -55,7 +56,7 @@ def render_page(report: StormReport) -> str:
     )
 
 
-def _table(table: tables.Table, failed: Sequence[bool]) -> str:
+def _table(table: Table, failed: Sequence[bool]) -> str:
     def row(tag: str, cells: Sequence[str], failed: bool = False) -> str:
         styles = (' class="number"' * (index in table.numeric) for index in range(len(cells)))
         inside = (f"<{tag}{style}>{escape(cell)}</{tag}>" for style, cell in zip(styles, cells, strict=True))

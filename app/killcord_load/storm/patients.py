@@ -1,6 +1,7 @@
 """The clients that wait for every reply, and the record of how they fared."""
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from itertools import pairwise
 from random import Random
@@ -8,17 +9,43 @@ from random import Random
 import trio
 
 from killcord_load.client.errors import RequestFailed, TimedOut
-from killcord_load.client.transcript import Transcript
-from killcord_load.client.values import Ask
-from killcord_load.storm.histogram import Histogram
+from killcord_load.client.exchange import ReceivedReply
+from killcord_load.client.values import Query
 from killcord_load.storm.plan import StormPlan
-from killcord_load.storm.report import Failure, Phase, PhaseFigures
+from killcord_load.storm.report import PatientFailure, Percentiles, Phase, PhaseFigures
 from killcord_load.storm.timeline import Timeline
-from killcord_load.storm.warm_up import Subject
+from killcord_load.storm.warm_up import StormTarget
 
+_STEP = math.log(1.01)
+_SHORTEST_SECONDS = 1e-6
 _PAUSE_AFTER_FAILURE_SECONDS = 0.1  # a refusal is quick, and would be asked for thousands of times a second
 _SLOWDOWN_ALLOWED = 1.5
 _JITTER_SECONDS = 0.05
+
+
+class Histogram:
+    """Percentiles of any number of durations, in bounded memory. Each is at most 1% too high."""
+
+    def __init__(self) -> None:
+        self._counts = Counter[int]()
+        self._longest = 0.0
+
+    def add(self, seconds: float) -> None:
+        self._counts[math.ceil(math.log(max(seconds, _SHORTEST_SECONDS)) / _STEP)] += 1
+        self._longest = max(self._longest, seconds)
+
+    def percentiles(self) -> Percentiles | None:
+        if not self._counts:
+            return None
+        return Percentiles(self._counts.total(), self._at(0.5), self._at(0.9), self._at(0.99), self._longest)
+
+    def _at(self, share: float) -> float:
+        remaining = math.ceil(share * self._counts.total())
+        for bucket in sorted(self._counts):
+            remaining -= self._counts[bucket]
+            if remaining <= 0:
+                break
+        return min(self._longest, math.exp(bucket * _STEP))
 
 
 @dataclass(slots=True)
@@ -30,11 +57,11 @@ class _Record:
 
 
 class Patients:
-    def __init__(self, plan: StormPlan, subject: Subject, timeline: Timeline) -> None:
-        self.failures: list[Failure] = []
+    def __init__(self, plan: StormPlan, target: StormTarget, timeline: Timeline) -> None:
+        self.failures: list[PatientFailure] = []
         self.held_up_until = 0.0
         self._plan = plan
-        self._subject = subject
+        self._target = target
         self._timeline = timeline
         self._records = defaultdict[Phase, _Record](_Record)
         self._yet_to_hear = set(range(plan.patients))
@@ -77,12 +104,12 @@ class Patients:
         )
 
     async def _ask_in_a_loop(self, patient: int) -> None:
-        plan, chance = self._plan, Random(f"{self._plan.seed}/patient/{patient}")
+        plan, rng = self._plan, Random(f"{self._plan.seed}/patient/{patient}")
         while not self._stopping:
-            ask = self._subject.prompts.ask(chance, plan.prompt_tokens, plan.patient_tokens)
-            start, heard = trio.current_time(), Transcript()
+            query = self._target.prompts.query(rng, plan.prompt_tokens, plan.patient_tokens)
+            start, heard = trio.current_time(), ReceivedReply()
             try:
-                await self._ask(ask, heard)
+                await self._ask(query, heard)
             except RequestFailed as error:
                 self._note_failure(patient, start, heard, error)
                 # The wait that never ended counts too, or a starved client would improve the percentiles.
@@ -94,13 +121,13 @@ class Patients:
                 self._note_waits([start, *heard.text_times])
             self._yet_to_hear.discard(patient)
 
-    async def _ask(self, ask: Ask, heard: Transcript) -> None:
+    async def _ask(self, query: Query, heard: ReceivedReply) -> None:
         with trio.move_on_after(self._plan.timeout_seconds) as waiting:
-            await self._subject.client.ask(ask, streamed=True, into=heard)
+            await self._target.client.ask(query, streamed=True, into=heard)
         if waiting.cancelled_caught:
             raise TimedOut(f"the reply took over {self._plan.timeout_seconds:g} s")
 
-    def _note_reply(self, patient: int, start: float, heard: Transcript) -> None:
+    def _note_reply(self, patient: int, start: float, heard: ReceivedReply) -> None:
         timeline, now = self._timeline, trio.current_time()
         self._records[timeline.phase_of_wait(start, now)].replies.add(now - start)
         # Only a whole reply has usage. Its tokens are dealt out over the times at which its text came.
@@ -121,11 +148,11 @@ class Patients:
             record = self._records[self._timeline.phase_of_wait(earlier, later)]
             (record.gaps if index else record.first_tokens).add(later - earlier)
 
-    def _note_failure(self, patient: int, start: float, heard: Transcript, error: RequestFailed) -> None:
+    def _note_failure(self, patient: int, start: float, heard: ReceivedReply, error: RequestFailed) -> None:
         timeline, now = self._timeline, trio.current_time()
         if patient in self._yet_to_recover:
             self.held_up_until = now
-        failure = Failure(
+        failure = PatientFailure(
             patient=patient,
             phase=timeline.phase_of_wait(start, now),
             started_seconds=timeline.seconds_at(start),

@@ -6,8 +6,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, get_args
 
 from killcord import KillcordError
-from killcord_load.client.address import Address
 from killcord_load.client.values import Api
+from killcord_load.client.wire import Address
 from killcord_load.leaving import Way
 
 MOMENTS = ("queued", "prefill", "stream", "unstreamed", "upload")

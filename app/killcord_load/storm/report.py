@@ -1,14 +1,16 @@
-"""What a storm found. A `StormReport` is also the shape of the JSON. Times count from the baseline."""
+"""What a storm found, and whether the server passed. A `StormReport` is also the shape of the JSON."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
+
+from killcord_load.storm.plan import StormPlan
 
 Phase = Literal["baseline", "storm", "recovery"]
 
 
 @dataclass(frozen=True, slots=True)
-class Progress:
+class StormProgress:
     """`share` is how much of the storm proper is done."""
 
     stage: Literal["warm-up", "settling"] | Phase
@@ -18,7 +20,7 @@ class Progress:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Failure:
+class PatientFailure:
     """A patient client's request that failed. `status` is None if no headers had come."""
 
     patient: int
@@ -54,7 +56,7 @@ class PhaseFigures:
 
 
 @dataclass(slots=True)
-class Kind:
+class LeaverCounts:
     """The leavers of one moment and way. `mistimed` are among the hang-ups, the rest are not."""
 
     moment: str
@@ -85,7 +87,7 @@ class Check:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class StormReport:
-    """`before` and `after` are Killcord's own figures, and are empty for other servers."""
+    """Times count from the baseline. `before` and `after` are Killcord's own figures, or else empty."""
 
     url: str
     api: str
@@ -98,12 +100,48 @@ class StormReport:
     share_of_baseline: float
     recovery_seconds: float | None
     phases: Mapping[Phase, PhaseFigures]
-    failures: Sequence[Failure]
+    failures: Sequence[PatientFailure]
     failures_by_cause: Mapping[str, int]
-    kinds: Sequence[Kind]
+    kinds: Sequence[LeaverCounts]
     skipped: Mapping[str, str]
     before: Mapping[str, int]
     after: Mapping[str, int]
     leaked: Mapping[str, int]
     notes: Sequence[str]
     timeline: Sequence[Point]
+
+
+def judge(report: StormReport, plan: StormPlan) -> StormReport:
+    checks = [*_from_outside(report, plan), *_from_status(report)]
+    return replace(report, checks=checks, passed=all(check.passed for check in checks))
+
+
+def listed(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name}: {count:,}" for name, count in counts.items())
+
+
+def _from_outside(report: StormReport, plan: StormPlan) -> Iterator[Check]:
+    if report.kinds:  # there are none if every way was skipped
+        wanted = f" of {plan.hangups:,}" if plan.hangups else ""
+        yield Check("hang-ups", report.hangups >= (plan.hangups or 1), f"{report.hangups:,}{wanted} made")
+    causes = f"{len(report.failures):,} failed ({listed(report.failures_by_cause)})"
+    yield Check("patient requests", not report.failures, causes if report.failures else "none failed")
+    least = f", at least {plan.min_share:.0%} wanted" if plan.min_share else ""
+    share = report.share_of_baseline
+    yield Check("throughput", share >= plan.min_share, f"{share:.0%} of the baseline{least}")
+    if (seconds := report.recovery_seconds) is None:
+        yield Check("recovery", False, f"none within {plan.timeout_seconds:g} s")
+    else:
+        limit = plan.max_recovery_seconds
+        yield Check("recovery", seconds <= limit, f"{seconds:.2f} s, at most {limit:g} s wanted")
+
+
+def _from_status(report: StormReport) -> Iterator[Check]:
+    if report.after:
+        yield Check("leaks", not report.leaked, listed(report.leaked) or "none")
+    elif report.before:
+        yield Check("leaks", False, "/status no longer answers")
+    if (steps := report.after.get("most_steps_after_cancel")) is not None:
+        # The figure covers the server's whole life, and what it was before is not this storm's doing.
+        allowed = max(1, report.before.get("most_steps_after_cancel", 0))
+        yield Check("steps after a hang-up", steps <= allowed, f"at most {steps}, counting the running one")

@@ -2,16 +2,11 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-
-import rich.box
-import rich.table
 
 from killcord_load.client.errors import quoted
-from killcord_load.storm.checks import listed
-from killcord_load.storm.report import Kind, Percentiles, StormReport
+from killcord_load.storm.report import LeaverCounts, Percentiles, StormReport, listed
 from killcord_load.storm.watch import HELD
-from killcord_load.terminal import number, plain_text
+from killcord_load.terminal import Table, number, plain_text
 
 PERCENTILES = ("p50", "p90", "p99", "max")
 
@@ -26,13 +21,6 @@ _SERVER_FIGURES = (
     *((name, name, 1) for name in HELD),
     ("resident_bytes", "resident memory, MiB", _MEBIBYTE),
 )
-
-
-@dataclass(frozen=True, slots=True)
-class Table:
-    head: Sequence[str]
-    rows: Sequence[Sequence[str]]
-    numeric: range = range(0)  # the columns to align right
 
 
 def caption(report: StormReport) -> str:
@@ -70,22 +58,12 @@ def figure_tables(report: StormReport) -> list[Table]:
 
 
 def render_text(report: StormReport) -> str:
-    """The tables are Markdown, so that they can be pasted."""
-    tables = map(_markdown, [*figure_tables(report), checks_table(report)])
+    tables = [*figure_tables(report), checks_table(report)]
     return plain_text([caption(report), *tables, *notes(report), verdict(report)])
 
 
 def milliseconds(seconds: float) -> str:
     return number(round(seconds * 1000, 2))
-
-
-def _markdown(table: Table) -> rich.table.Table:
-    drawn = rich.table.Table(box=rich.box.MARKDOWN)
-    for index, name in enumerate(table.head):
-        drawn.add_column(name, justify="right" if index in table.numeric else "left")
-    for row in table.rows:
-        drawn.add_row(*row)
-    return drawn
 
 
 def _patients(report: StormReport) -> Table:
@@ -106,7 +84,7 @@ def _waits(name: str, phases: Sequence[Percentiles | None]) -> Iterator[tuple[st
         yield f"{name} {at}, ms", *(milliseconds(getattr(waits, at)) if waits else "-" for waits in phases)
 
 
-def _leavers(report: StormReport, title: str, group_of: Callable[[Kind], str]) -> Table:
+def _leavers(report: StormReport, title: str, group_of: Callable[[LeaverCounts], str]) -> Table:
     counts, errors = defaultdict[str, Counter[str]](Counter), defaultdict[str, Counter[str]](Counter)
     for kind in report.kinds:
         counts[group_of(kind)].update(hangups=kind.hangups, mistimed=kind.mistimed, answered=kind.answered)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import trio
 
-from killcord_load.client import insight
+from killcord_load.client import server_info
 from killcord_load.client.client import Client
 from killcord_load.storm.plan import StormPlan
 from killcord_load.storm.timeline import Timeline
@@ -16,7 +16,7 @@ _POLL_SECONDS = 0.2
 _CLOSE_POLL_SECONDS = 0.05
 
 
-class Watch:
+class ServerWatch:
     """`busy_until` is when the server last had more requests than the patient clients account for."""
 
     def __init__(self, plan: StormPlan, client: Client) -> None:
@@ -66,12 +66,12 @@ class Watch:
 
     async def _load(self) -> int | None:
         with trio.move_on_after(_LOOK_SECONDS):
-            return await insight.live_requests(self._client)
+            return await server_info.live_requests(self._client)
         return None
 
     async def _figures(self) -> dict[str, int]:
         with trio.move_on_after(_LOOK_SECONDS):
-            return await insight.figures(self._client)
+            return await server_info.figures(self._client)
         return {}
 
 

@@ -118,21 +118,21 @@ _RULES: Mapping[str, Sequence[str]] = MappingProxyType(
 )
 
 
-def statement(chance: Random) -> str:
-    return _sentence("<statement>", chance)
+def statement(rng: Random) -> str:
+    return _sentence("<statement>", rng)
 
 
-def request(chance: Random) -> str:
+def request(rng: Random) -> str:
     """A question or an instruction that invites a long answer."""
-    return _sentence("<request>", chance)
+    return _sentence("<request>", rng)
 
 
-def phrase(pattern: str, chance: Random) -> str:
+def phrase(pattern: str, rng: Random) -> str:
     """The pattern, with each <symbol> in it drawn from its rule."""
-    return _SYMBOL.sub(lambda symbol: phrase(chance.choice(_RULES[symbol[1]]), chance), pattern)
+    return _SYMBOL.sub(lambda symbol: phrase(rng.choice(_RULES[symbol[1]]), rng), pattern)
 
 
-def _sentence(pattern: str, chance: Random) -> str:
-    text = _A_BEFORE_VOWEL.sub("an", phrase(pattern, chance))
+def _sentence(pattern: str, rng: Random) -> str:
+    text = _A_BEFORE_VOWEL.sub("an", phrase(pattern, rng))
     through_first_letter = 2 if text.startswith('"') else 1
     return text[:through_first_letter].upper() + text[through_first_letter:]

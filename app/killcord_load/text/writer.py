@@ -1,10 +1,12 @@
-"""Text and requests of a stated length. The same seed and ruler give the same ones."""
+"""Text and requests of a stated length. The same seed and scale give the same ones."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 
-from killcord_load.client.values import Ask, Message
+from killcord_load.client.client import Client
+from killcord_load.client.errors import RequestFailed
+from killcord_load.client.values import ChatMessage, Query
 from killcord_load.text import grammar
 
 SHORT_PROMPT_TOKENS = 20  # before the chat template adds its own
@@ -12,10 +14,13 @@ SHORT_PROMPT_TOKENS = 20  # before the chat template adds its own
 _LAST_SENTENCE = range(45, 95)  # the lengths, in characters, that a few draws can match closely
 _DRAWS_TO_FIT = 16
 _PARAGRAPH_SENTENCES = 6
+# Several small samples, since one large one would not fit a small context.
+_SAMPLES = 4
+_SAMPLE_CHARACTERS = 1500
 
 
 @dataclass(frozen=True, slots=True)
-class Ruler:
+class TokenScale:
     """How one server's tokenizer and chat template count this generator's text."""
 
     characters_per_token: float
@@ -23,14 +28,14 @@ class Ruler:
 
 
 class Writer:
-    def __init__(self, seed: str, ruler: Ruler) -> None:
-        self.chance = Random(seed)
+    def __init__(self, seed: str, scale: TokenScale) -> None:
+        self.rng = Random(seed)
         self._seed = seed
-        self._ruler = ruler
+        self._scale = scale
 
     def fork(self, name: str) -> "Writer":
         """For a task of its own, whose text must not depend on how fast the others draw theirs."""
-        return Writer(f"{self._seed}/{name}", self._ruler)
+        return Writer(f"{self._seed}/{name}", self._scale)
 
     def prose(self, tokens: int) -> str:
         return self._passage(tokens, grammar.statement)
@@ -38,24 +43,43 @@ class Writer:
     def question(self, tokens: int = SHORT_PROMPT_TOKENS) -> str:
         return self._passage(tokens, grammar.request)
 
-    def ask(self, prompt: Sequence[Message], max_tokens: int) -> Ask:
-        return Ask(prompt, max_tokens, seed=self.chance.randrange(1, 2**31))
+    def query(self, prompt: Sequence[ChatMessage], max_tokens: int) -> Query:
+        return Query(prompt, max_tokens, seed=self.rng.randrange(1, 2**31))
 
-    def short_ask(self, max_tokens: int) -> Ask:
-        return self.ask([Message("user", self.question())], max_tokens)
+    def short_query(self, max_tokens: int) -> Query:
+        return self.query([ChatMessage("user", self.question())], max_tokens)
 
-    def long_ask(self, prompt_tokens: int, max_tokens: int) -> Ask:
+    def long_query(self, prompt_tokens: int, max_tokens: int) -> Query:
         """`prompt_tokens` includes the chat template's."""
-        text = self.question(prompt_tokens - self._ruler.template_tokens)
-        return self.ask([Message("user", text)], max_tokens)
+        text = self.question(prompt_tokens - self._scale.template_tokens)
+        return self.query([ChatMessage("user", text)], max_tokens)
 
     def _passage(self, tokens: int, last_sentence: Callable[[Random], str]) -> str:
-        room = round(tokens * self._ruler.characters_per_token)
+        room = round(tokens * self._scale.characters_per_token)
         text = ""
         while room - len(text) >= _LAST_SENTENCE.stop:
-            sentence = grammar.statement(self.chance)
-            sentence += " " if self.chance.randrange(_PARAGRAPH_SENTENCES) else "\n\n"
+            sentence = grammar.statement(self.rng)
+            sentence += " " if self.rng.randrange(_PARAGRAPH_SENTENCES) else "\n\n"
             if room - len(text) - len(sentence) >= _LAST_SENTENCE.start:
                 text += sentence
-        endings = [last_sentence(self.chance) for _ in range(_DRAWS_TO_FIT)]
+        endings = [last_sentence(self.rng) for _ in range(_DRAWS_TO_FIT)]
         return text + min(endings, key=lambda ending: abs(room - len(text) - len(ending)))
+
+
+async def calibrate(client: Client) -> TokenScale:
+    """From the usage that a server reports. The samples never change, so a seed keeps its prompts."""
+    by_characters = Writer("calibration", TokenScale(characters_per_token=1, template_tokens=0))
+    one_token = Query([ChatMessage("user", "A")], max_tokens=1)
+    template_tokens = await _prompt_tokens(client, one_token) - 1
+    characters = tokens = 0
+    for _ in range(_SAMPLES):
+        sample = replace(one_token, prompt=[ChatMessage("user", by_characters.prose(_SAMPLE_CHARACTERS))])
+        characters += sample.characters
+        tokens += await _prompt_tokens(client, sample) - template_tokens
+    if not characters / 20 < tokens < characters * 2:
+        raise RequestFailed(f"usage.prompt_tokens is not credible: {tokens} for {characters} characters")
+    return TokenScale(characters / tokens, template_tokens)
+
+
+async def _prompt_tokens(client: Client, query: Query) -> int:
+    return (await client.ask(query, streamed=False)).reported_usage().prompt_tokens

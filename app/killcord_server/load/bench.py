@@ -52,8 +52,8 @@ def bench(
     chart: Annotated[Path | None, typer.Option(dir_okay=False, help="Write an SVG chart.")] = None,
 ) -> None:
     """Benchmark servers from outside, and compare them."""
-    from killcord_load.bench.arguments import read_plan
     from killcord_load.bench.output import run_and_show
+    from killcord_load.bench.plan import read_plan
 
     plan = read_plan(
         urls,

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Literal
 
-from killcord_load.bench.workloads import disturbance, predictable, reuse, speed, storm
-from killcord_load.bench.workloads.stage import Sample, Stage
+from killcord_load.bench.measuring import Measurement, TrialSetup
+from killcord_load.bench.workloads import disturbance, reuse, speed, storm
 
 Unit = Literal["tokens/s", "s"]
 
 
 @dataclass(frozen=True, slots=True)
 class Workload:
-    run: Callable[[Stage], Awaitable[Sample]]
+    run: Callable[[TrialSetup], Awaitable[Measurement]]
     figure: str
     unit: Unit
     hybrid: bool = False
@@ -30,7 +30,7 @@ WORKLOADS: Mapping[str, Workload] = MappingProxyType(
         "storm": Workload(storm.storm, "patient clients", "tokens/s"),
         "agent": Workload(reuse.agent, "all replies", "s"),
         "agent-hybrid": Workload(reuse.agent, "all replies", "s", hybrid=True),
-        "copy": Workload(predictable.copy, "one stream", "tokens/s"),
-        "schema": Workload(predictable.schema, "one reply", "s"),
+        "copy": Workload(speed.copy, "one stream", "tokens/s"),
+        "schema": Workload(speed.schema, "one reply", "s"),
     }
 )

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from killcord_load.client.values import Message
+from killcord_load.client.values import ChatMessage
 from killcord_load.text.writer import Writer
 
 SYSTEM_TOKENS = 1400
@@ -19,7 +19,7 @@ _ANSWER_TOKENS = 32
 _TITLE_SYSTEM_TOKENS = 30
 _EXCERPT_TOKENS = 80
 
-Chat = list[Message]
+Chat = list[ChatMessage]
 
 
 def agent_script(writer: Writer) -> list[Chat]:
@@ -29,7 +29,7 @@ def agent_script(writer: Writer) -> list[Chat]:
     # Sub-agents work in the background, so their requests fall between those of the others.
     for sub_agent, turns in enumerate(_SUB_AGENT_TURNS):
         moves += [partial(agent.delegate, sub_agent)] * turns
-    writer.chance.shuffle(moves)
+    writer.rng.shuffle(moves)
     for move in [agent.turn] * _OPENING_TURNS + moves:
         move()
     return agent.sent
@@ -39,10 +39,10 @@ class _Agent:
     def __init__(self, writer: Writer) -> None:
         self.sent: list[Chat] = []
         self._writer = writer
-        self._start = [Message("system", writer.prose(SYSTEM_TOKENS))]
-        self._title_system = Message("system", writer.prose(_TITLE_SYSTEM_TOKENS))
+        self._start = [ChatMessage("system", writer.prose(SYSTEM_TOKENS))]
+        self._title_system = ChatMessage("system", writer.prose(_TITLE_SYSTEM_TOKENS))
         self._turns: list[Chat] = []  # of the main conversation, on its current branch
-        self._message_tokens = writer.chance.sample(_MESSAGE_TOKENS, len(_MESSAGE_TOKENS))
+        self._message_tokens = writer.rng.sample(_MESSAGE_TOKENS, len(_MESSAGE_TOKENS))
         self._sub_agents = [self._start] * len(_SUB_AGENT_TURNS)
 
     def turn(self) -> None:
@@ -61,17 +61,17 @@ class _Agent:
 
     def title(self) -> None:
         request = self._writer.prose(_EXCERPT_TOKENS) + "\n\nGive this a short title."
-        self.sent.append([self._title_system, Message("user", request)])
+        self.sent.append([self._title_system, ChatMessage("user", request)])
 
     def _rewind(self) -> None:
-        depth = self._writer.chance.randint(1, _DEEPEST_RETRY)
+        depth = self._writer.rng.randint(1, _DEEPEST_RETRY)
         del self._turns[max(1, len(self._turns) - depth) :]
 
     def _send_after(self, chat: Chat) -> Chat:
         if chat[-1].role == "user":
-            chat = [*chat, Message("assistant", self._writer.prose(_ANSWER_TOKENS))]
+            chat = [*chat, ChatMessage("assistant", self._writer.prose(_ANSWER_TOKENS))]
         return self._send(chat)
 
     def _send(self, history: Chat) -> Chat:
-        self.sent.append([*history, Message("user", self._writer.question(self._message_tokens.pop()))])
+        self.sent.append([*history, ChatMessage("user", self._writer.question(self._message_tokens.pop()))])
         return self.sent[-1]

@@ -6,10 +6,9 @@ from itertools import pairwise
 
 import trio
 
-from killcord_load.bench.subject import Subject
-from killcord_load.bench.workloads.stage import Sample, Stage
-from killcord_load.client.transcript import Transcript
-from killcord_load.client.values import Ask
+from killcord_load.bench.measuring import BenchServer, Measurement, TrialSetup
+from killcord_load.client.exchange import ReceivedReply
+from killcord_load.client.values import Query
 
 _STALL_PROMPT_TOKENS = 3000
 _STALL_STREAM_TOKENS = 4000  # enough to outlast the prompt, after which the client hangs up
@@ -20,57 +19,59 @@ _LEAVER_REPLY_TOKENS = 1500
 _LEAVER_PROMPT_TOKENS = 1400
 
 
-async def stall(stage: Stage) -> Sample:
-    subject = stage.subject
-    long_ask = stage.writer.long_ask(_STALL_PROMPT_TOKENS, max_tokens=1)
-    async with _held(subject, [stage.writer.short_ask(_STALL_STREAM_TOKENS)], streamed=True) as stream:
+async def stall(setup: TrialSetup) -> Measurement:
+    server = setup.server
+    long_query = setup.writer.long_query(_STALL_PROMPT_TOKENS, max_tokens=1)
+    async with _held(server, [setup.writer.short_query(_STALL_STREAM_TOKENS)], streamed=True) as stream:
         for _ in range(_PARTS_BEFORE_STALL):
-            await stream.next_text()
+            await stream.more_text.wait()
         last_before = len(stream.text_times) - 1
-        reply = await subject.reply(long_ask)
-        await stream.next_text()
-    subject.check_cold(reply)
+        reply = await server.reply(long_query)
+        await stream.more_text.wait()
+    server.check_cold(reply)
     gap = max(later - earlier for earlier, later in pairwise(stream.text_times[last_before:]))
     # A short gap is cheap for a server that neglects the prompt, so its time is shown too.
-    return Sample(
+    return Measurement(
         gap, {"long_prompt_seconds": reply.seconds, "prompt_tokens_sent": reply.usage.prompt_tokens}
     )
 
 
-async def hangup(stage: Stage) -> Sample:
-    subject, writer = stage.subject, stage.writer
+async def hangup(setup: TrialSetup) -> Measurement:
+    server, writer = setup.server, setup.writer
     streamed, unstreamed = (
-        [writer.short_ask(_LEAVER_REPLY_TOKENS) for _ in range(_LEAVERS)] for _ in range(2)
+        [writer.short_query(_LEAVER_REPLY_TOKENS) for _ in range(_LEAVERS)] for _ in range(2)
     )
-    prefilling = [writer.long_ask(_LEAVER_PROMPT_TOKENS, _LEAVER_REPLY_TOKENS) for _ in range(_LEAVERS)]
-    newcomers = [writer.short_ask(max_tokens=1) for _ in range(3)]
+    prefilling = [writer.long_query(_LEAVER_PROMPT_TOKENS, _LEAVER_REPLY_TOKENS) for _ in range(_LEAVERS)]
+    newcomers = [writer.short_query(max_tokens=1) for _ in range(3)]
     waits = {}
 
     start = trio.current_time()
-    async with _held(subject, streamed, streamed=True) as heard:
-        await heard.next_text()
-        await trio.sleep(writer.chance.uniform(*stage.pace.decode_seconds))
+    async with _held(server, streamed, streamed=True) as heard:
+        await heard.more_text.wait()
+        await trio.sleep(writer.rng.uniform(*setup.timing.decode_seconds))
     patience = trio.current_time() - start
-    waits["after_streams_seconds"] = (await subject.reply(newcomers.pop())).seconds
-    await subject.quiet.wait()
+    waits["after_streams_seconds"] = (await server.reply(newcomers.pop())).seconds
+    await server.quiet.wait()
 
-    async with _held(subject, unstreamed, streamed=False):
+    async with _held(server, unstreamed, streamed=False):
         await trio.sleep(patience)  # these show no first token, so they stay as long as the streams did
-    waits["after_unstreamed_seconds"] = (await subject.reply(newcomers.pop())).seconds
-    await subject.quiet.wait()
+    waits["after_unstreamed_seconds"] = (await server.reply(newcomers.pop())).seconds
+    await server.quiet.wait()
 
-    async with _held(subject, prefilling, streamed=True):
-        await trio.sleep(writer.chance.uniform(*stage.pace.prefill_seconds))
-    waits["after_prefill_seconds"] = (await subject.reply(newcomers.pop())).seconds
-    return Sample(max(waits.values()), waits)
+    async with _held(server, prefilling, streamed=True):
+        await trio.sleep(writer.rng.uniform(*setup.timing.prefill_seconds))
+    waits["after_prefill_seconds"] = (await server.reply(newcomers.pop())).seconds
+    return Measurement(max(waits.values()), waits)
 
 
 @asynccontextmanager
-async def _held(subject: Subject, asks: Sequence[Ask], streamed: bool) -> AsyncIterator[Transcript]:
-    """Clients that hang up together at the end of the block, and one transcript of what they all hear."""
-    heard = Transcript()
+async def _held(
+    server: BenchServer, queries: Sequence[Query], streamed: bool
+) -> AsyncIterator[ReceivedReply]:
+    """Clients that hang up together at the end of the block, and one record of what they all hear."""
+    heard = ReceivedReply()
     async with trio.open_nursery() as clients:
-        for ask in asks:
-            clients.start_soon(subject.hold, ask, streamed, heard)
+        for query in queries:
+            clients.start_soon(server.hold, query, streamed, heard)
         yield heard
         clients.cancel_scope.cancel()

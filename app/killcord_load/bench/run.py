@@ -6,13 +6,12 @@ from http import HTTPStatus
 import trio
 
 from killcord import KillcordError
-from killcord_load.bench.plan import Plan, Target
-from killcord_load.bench.results import Miss, Report, ServerFacts, Trial, summarise
-from killcord_load.bench.subject import Subject
+from killcord_load.bench.measuring import BenchServer, Measurement, TrialSetup
+from killcord_load.bench.plan import BenchPlan, Target
+from killcord_load.bench.results import BenchReport, Miss, ServerFacts, Trial, summarise
 from killcord_load.bench.workloads import WORKLOADS
-from killcord_load.bench.workloads.stage import Sample, Stage
 from killcord_load.client.client import Client
-from killcord_load.client.errors import Refused, RequestFailed
+from killcord_load.client.errors import HttpError, RequestFailed
 from killcord_load.text.writer import Writer
 
 _UNSUPPORTED = (
@@ -24,16 +23,19 @@ _UNSUPPORTED = (
 )
 
 
-class Race:
+class Benchmark:
     """`report` gives what has been measured so far, however `run` ended."""
 
-    def __init__(self, plan: Plan, on_trial: Callable[[Trial], None] = lambda trial: None) -> None:
+    def __init__(self, plan: BenchPlan, on_trial: Callable[[Trial], None] = lambda trial: None) -> None:
         self.trials: list[Trial] = []
         self._plan = plan
         self._on_trial = on_trial
-        self._subjects: dict[bool, dict[str, Subject]] = {False: {}, True: {}}  # by "is hybrid", then label
+        self._servers: dict[bool, dict[str, BenchServer]] = {
+            False: {},
+            True: {},
+        }  # by "is hybrid", then label
         self._facts: list[ServerFacts] = []
-        self._maybe_busy: list[Subject] = []
+        self._maybe_busy: list[BenchServer] = []
 
     async def run(self) -> None:
         plan = self._plan
@@ -49,62 +51,62 @@ class Race:
                         self.trials.append(Trial(name, label, repeat, await self._trial(name, label, repeat)))
                         self._on_trial(self.trials[-1])
 
-    def report(self) -> Report:
+    def report(self) -> BenchReport:
         return summarise(self._plan, self._facts, self.trials)
 
     async def _prepare(self, target: Target, hybrid: bool) -> None:
         if (address := target.hybrid if hybrid else target.address) is None:
             return
-        pace, client = self._plan.pace, Client(address, target.fields, api_key=target.api_key)
+        timing, client = self._plan.timing, Client(address, target.fields, api_key=target.api_key)
         try:
-            with trio.fail_after(pace.limit_seconds):
-                subject = await Subject.prepare(client, pace.poll_seconds)
+            with trio.fail_after(timing.limit_seconds):
+                server = await BenchServer.prepare(client, timing.poll_seconds)
         except RequestFailed as error:
             raise KillcordError(f"{target.label}: {error}") from None
         except trio.TooSlowError:
-            raise KillcordError(f"{address} did not answer within {pace.limit_seconds:g} s") from None
-        self._subjects[hybrid][target.label] = subject
-        self._maybe_busy.append(subject)
-        model, characters = subject.client.fields.get("model"), subject.ruler.characters_per_token
+            raise KillcordError(f"{address} did not answer within {timing.limit_seconds:g} s") from None
+        self._servers[hybrid][target.label] = server
+        self._maybe_busy.append(server)
+        model, characters = server.client.fields.get("model"), server.scale.characters_per_token
         self._facts.append(
-            ServerFacts(target.label, str(address), hybrid, model, characters, subject.streams_usage)
+            ServerFacts(target.label, str(address), hybrid, model, characters, server.streams_usage)
         )
 
     def _has_missed(self, name: str, label: str) -> bool:
         outcomes = (trial.outcome for trial in self.trials if (trial.workload, trial.label) == (name, label))
         return any(isinstance(outcome, Miss) for outcome in outcomes)
 
-    async def _trial(self, name: str, label: str, repeat: int) -> Sample | Miss:
+    async def _trial(self, name: str, label: str, repeat: int) -> Measurement | Miss:
         plan, workload = self._plan, WORKLOADS[name]
-        subjects = self._subjects[workload.hybrid]
-        if label not in subjects:
+        servers = self._servers[workload.hybrid]
+        if label not in servers:
             return Miss("skipped", "it has no --hybrid URL")
         await self._wait_for_quiet()
-        self._maybe_busy.append(subjects[label])
-        # One ruler for all, so that all get the same prompts.
-        ruler = next(iter(subjects.values())).ruler
-        stage = Stage(subjects[label], Writer(f"{plan.seed}/{name}/{repeat}", ruler), plan.pace)
-        outcome: Sample | Miss = Miss("failed", f"it took over {plan.pace.limit_seconds:g} s")
+        self._maybe_busy.append(servers[label])
+        # One scale for all, so that all get the same prompts.
+        scale = next(iter(servers.values())).scale
+        setup = TrialSetup(servers[label], Writer(f"{plan.seed}/{name}/{repeat}", scale), plan.timing)
+        outcome: Measurement | Miss = Miss("failed", f"it took over {plan.timing.limit_seconds:g} s")
         try:
-            with trio.move_on_after(plan.pace.limit_seconds):
-                outcome = await workload.run(stage)
+            with trio.move_on_after(plan.timing.limit_seconds):
+                outcome = await workload.run(setup)
         except* KillcordError as errors:
             outcome = _miss(errors)
         return outcome
 
     async def _wait_for_quiet(self) -> None:
         """Servers share a machine, so one that is still busy would spoil the figures of all."""
-        limit = self._plan.pace.limit_seconds
+        limit = self._plan.timing.limit_seconds
         while self._maybe_busy:
-            subject = self._maybe_busy.pop()
+            server = self._maybe_busy.pop()
             with trio.move_on_after(limit) as waiting:
-                await subject.quiet.wait()
+                await server.quiet.wait()
             if waiting.cancelled_caught:
-                raise KillcordError(f"{subject.client.address} is still busy after {limit:g} s")
+                raise KillcordError(f"{server.client.address} is still busy after {limit:g} s")
 
 
 def _miss(error: BaseException) -> Miss:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    unsupported = isinstance(error, Refused) and error.status in _UNSUPPORTED
+    unsupported = isinstance(error, HttpError) and error.status in _UNSUPPORTED
     return Miss("unsupported" if unsupported else "failed", str(error))

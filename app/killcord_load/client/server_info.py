@@ -9,7 +9,7 @@ import msgspec
 
 from killcord_load.client.client import Client
 from killcord_load.client.errors import RequestFailed
-from killcord_load.client.values import Message
+from killcord_load.client.values import ChatMessage
 
 _LOAD_METRIC = re.compile(
     rb"^(?:llamacpp:requests_(?:processing|deferred)|vllm:num_requests_(?:running|waiting))"
@@ -30,12 +30,12 @@ class _Slot(msgspec.Struct):
     is_processing: bool
 
 
-class _Model(msgspec.Struct):
+class _ListedModel(msgspec.Struct):
     id: str
 
 
 class _Models(msgspec.Struct):
-    data: list[_Model]
+    data: list[_ListedModel]
 
 
 class _Prompt(msgspec.Struct):
@@ -75,7 +75,7 @@ async def figures(client: Client) -> dict[str, int]:
     return {}
 
 
-async def prompt_tokens(client: Client, messages: Sequence[Message], length: int) -> list[int] | None:
+async def prompt_tokens(client: Client, messages: Sequence[ChatMessage], length: int) -> list[int] | None:
     """The tokens of a chat, if they come to the `length` that the server reported for it."""
     with suppress(RequestFailed):
         chat = client.fields | {"messages": messages}
