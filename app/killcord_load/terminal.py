@@ -1,4 +1,4 @@
-"""What the two commands do alike: read JSON arguments, run, spell numbers, draw tables and write files."""
+"""What the two commands do alike: run, spell numbers, draw tables and write files."""
 
 import io
 import math
@@ -6,7 +6,7 @@ import os
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 import rich.box
@@ -25,13 +25,6 @@ class Table:
     head: Sequence[str]
     rows: Sequence[Sequence[str]]
     numeric: range = range(0)  # the columns to align right
-
-
-def json_object(text: str) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(text, type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise KillcordError(f"--fields needs a JSON object: {error}") from None
 
 
 def run_until_interrupted(main: Callable[[], Awaitable[_Result]]) -> _Result:
@@ -78,12 +71,13 @@ def require_writable(*paths: Path | None) -> None:
             raise KillcordError(f"cannot write {path}")
 
 
-def json_text(report: object) -> str:
+def render_json(report: object) -> str:
     return msgspec.json.format(msgspec.json.encode(report)).decode() + "\n"
 
 
-def write_result(path: Path, text: str) -> None:
+def write_if_asked(path: Path | None, render: Callable[[_Result], str], report: _Result) -> None:
     try:
-        path.write_text(text, encoding="utf-8")
+        if path:
+            path.write_text(render(report), encoding="utf-8")
     except OSError as error:
         raise KillcordError(f"cannot write the results: {error}") from None

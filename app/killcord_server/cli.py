@@ -7,13 +7,10 @@ from typing import Annotated
 import typer
 
 from killcord import KillcordError
-from killcord_server.load.bench import bench
-from killcord_server.load.storm import storm
 from killcord_server.serve_command import serve
 
 cli = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (serve, bench, storm):
-    cli.command()(command)
+cli.command()(serve)
 
 
 def _show_version(wanted: bool) -> None:
@@ -30,6 +27,12 @@ def killcord(
 
 
 def main() -> None:
+    if sys.argv[1:2] != ["serve"]:  # a server starts sooner without the load tools
+        from killcord_server.load.bench import bench
+        from killcord_server.load.storm import storm
+
+        cli.command()(bench)
+        cli.command()(storm)
     try:
         cli()
     except* KillcordError as errors:

@@ -8,7 +8,7 @@ import h11
 import trio
 
 from killcord_load.bench.measuring import Timing
-from killcord_load.bench.plan import read_plan
+from killcord_load.bench.plan import BenchOptions, read_plan
 from killcord_load.bench.run import Benchmark
 
 BRISK = Timing(
@@ -21,8 +21,12 @@ BRISK = Timing(
 NOT_FOUND = 404, {"error": {"message": "no such path"}}
 
 
+def plan_for(urls, **options):
+    return read_plan(BenchOptions(urls, **{"repeats": 1} | options))
+
+
 async def race(*urls, timing=BRISK, **options):
-    running = Benchmark(replace(read_plan(urls, **{"seed": 1} | options), timing=timing))
+    running = Benchmark(replace(plan_for(urls, **{"seed": 1} | options), timing=timing))
     await running.run()
     return running.report()
 

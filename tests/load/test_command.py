@@ -10,10 +10,9 @@ import typer
 from typer.testing import CliRunner
 
 from killcord import KillcordError
-from killcord_load.bench.plan import read_plan
 from killcord_load.bench.workloads import WORKLOADS
 from killcord_server.load.bench import bench
-from load.mocks import Peer
+from load.mocks import Peer, plan_for
 
 
 def call(*arguments):
@@ -67,13 +66,23 @@ def test_there_is_no_default_target():
 
 
 def test_all_workloads_are_the_default_and_are_named_in_the_help(closed_url):
-    assert len(read_plan([closed_url], hybrids=[closed_url]).workloads) == 11
-    assert set(WORKLOADS) - set(read_plan([closed_url]).workloads) == {"agent-hybrid"}
+    assert len(plan_for([closed_url], hybrids=[closed_url]).workloads) == 11
+    assert set(WORKLOADS) - set(plan_for([closed_url]).workloads) == {"agent-hybrid"}
     assert ", ".join(WORKLOADS) in call("--help").stdout
 
 
-def test_other_commands_do_not_pay_for_importing_the_benchmark():
-    code = "import sys, killcord_server.load.bench; print(*sys.modules)"
-    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    ours = [name for name in modules.split() if name.startswith("killcord_load.")]
-    assert ours == []
+def test_serve_does_not_pay_for_importing_the_load_tools():
+    code = (
+        "import atexit, sys; from killcord_server import cli\n"
+        "atexit.register(lambda: print(*sys.modules)); cli.main()"
+    )
+    command = [sys.executable, "-c", code, "serve", "--help"]
+    words = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+    assert "killcord_server.cli" in words
+    assert [name for name in words if name.startswith(("killcord_load", "killcord_server.load."))] == []
+
+
+def test_the_help_lists_every_command():
+    command = [sys.executable, "-m", "killcord_server", "--help"]
+    words = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+    assert {"serve", "bench", "storm"} <= set(words)

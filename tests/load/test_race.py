@@ -7,9 +7,8 @@ import pytest
 import trio
 
 from killcord import KillcordError
-from killcord_load.bench.plan import read_plan
 from killcord_load.bench.run import Benchmark
-from load.mocks import BRISK, Peer, only_cell, race, response
+from load.mocks import BRISK, Peer, only_cell, plan_for, race, response
 
 GAUGES = {
     "/status": lambda live: {"running": 0, "waiting": live},
@@ -27,7 +26,7 @@ def prompts(peer, max_tokens):
 async def test_servers_take_turns_on_the_same_prompts_which_are_fresh_each_time():
     one, other, trials = Peer(), Peer(), []
     async with one.serve() as a, other.serve() as b:
-        plan = read_plan([f"a={a}", f"b={b}"], workloads=["single,crowd"], repeats=2)
+        plan = plan_for([f"a={a}", f"b={b}"], workloads=["single,crowd"], repeats=2)
         await Benchmark(replace(plan, timing=BRISK), trials.append).run()
     assert [trial.label for trial in trials] == list("ababbaba")
     assert [trial.workload for trial in trials[::2]] == ["single", "crowd"] * 2
@@ -82,7 +81,7 @@ async def test_a_server_that_stays_busy_ends_the_run_and_keeps_what_was_measured
     peer = Peer()
     peer.pages["/status"] = lambda: (200, GAUGES["/status"](len(peer.asked(200))))
     async with peer.serve() as url:
-        plan = read_plan([f"a={url}"], workloads=["single,crowd"])
+        plan = plan_for([f"a={url}"], workloads=["single,crowd"])
         running = Benchmark(replace(plan, timing=replace(BRISK, limit_seconds=1, poll_seconds=0.05)))
         with pytest.raises(KillcordError, match="still busy after 1 s"):
             await running.run()

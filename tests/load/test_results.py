@@ -6,9 +6,9 @@ import pytest
 
 from killcord_load.bench.chart import render_chart
 from killcord_load.bench.measuring import Measurement
-from killcord_load.bench.plan import read_plan
 from killcord_load.bench.results import Miss, Trial, summarise
 from killcord_load.bench.text import render_table
+from load.mocks import plan_for
 
 OURS = "<ours> & [bold]"
 SVG = "{http://www.w3.org/2000/svg}"
@@ -24,7 +24,7 @@ MEASURED = {
 
 def report_of(baseline="peer"):
     urls = ["peer=http://127.0.0.1:1", f"{OURS}=http://127.0.0.1:2"]
-    plan = read_plan(urls, workloads=["single,agent,schema"], repeats=3, baseline=baseline)
+    plan = plan_for(urls, workloads=["single,agent,schema"], repeats=3, baseline=baseline)
     trials = [Trial(*key, *run) for key, runs in MEASURED.items() for run in enumerate(runs)]
     return summarise(plan, [], trials)
 

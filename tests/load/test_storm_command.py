@@ -3,8 +3,6 @@
 import inspect
 import json
 import re
-import subprocess
-import sys
 from functools import partial
 
 import pytest
@@ -13,12 +11,11 @@ import typer
 from typer.testing import CliRunner
 
 from killcord import KillcordError
-from killcord_load import KEY_VARIABLE
-from killcord_load.bench.plan import read_plan
+from killcord_load.options import KEY_VARIABLE
 from killcord_load.storm import StormPlan
 from killcord_server.load.bench import bench
 from killcord_server.load.storm import CHECK_FAILED, storm
-from load.mocks import listening, response
+from load.mocks import listening, plan_for, response
 from load.storm_mocks import BRIEF, LEAVER_TOKENS, Slotted
 
 OPTIONS = [word for name, value in BRIEF.items() for word in ("--" + name.replace("_", "-"), value)]
@@ -97,10 +94,10 @@ async def test_the_key_is_sent_and_never_shown(command, options, header):
 
 def test_in_a_race_a_key_goes_to_one_server_only():
     urls = ["a=http://127.0.0.1:1", "b=http://127.0.0.1:2"]
-    plan = read_plan(urls, api_keys=[f"b={KEY}"])
+    plan = plan_for(urls, api_keys=[f"b={KEY}"])
     assert [target.api_key for target in plan.targets] == [None, KEY]
     with pytest.raises(KillcordError, match="needs LABEL=KEY") as refusal:
-        read_plan(urls, api_keys=[KEY])
+        plan_for(urls, api_keys=[KEY])
     assert "s3cret" not in repr(plan) + str(refusal.value) + repr(
         StormPlan("http://127.0.0.1:1", api_key=KEY)
     )
@@ -141,8 +138,22 @@ def test_the_command_has_the_librarys_defaults(closed_url):
     assert {name: defaults[name] for name in shared} == {name: getattr(plan, name) for name in shared}
 
 
-def test_other_commands_do_not_pay_for_importing_the_storm():
-    code = "import sys, killcord_server.load.storm; print(*sys.modules)"
-    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    ours = [name for name in modules.split() if name.startswith("killcord_load.")]
-    assert ours == ["killcord_server.load.storm"]
+async def test_the_documented_import_runs_a_storm():
+    from killcord_server.load.storm import StormPlan, run_storm
+
+    async with Slotted().serve() as url:
+        report = await run_storm(StormPlan(url, hangups=2, **BRIEF), on_progress=print)
+    assert (report.hangups, report.failures) == (2, [])
+
+
+async def test_flags_that_are_not_plain_values_reach_the_plan(tmp_path):
+    peer, results = Slotted(), tmp_path / "storm.json"
+    flags = ["--no-status", "--fields", '{"model": "mine"}', "--moments", "stream, upload", "--ways", "rst"]
+    async with peer.serve() as url:
+        await call_beside(storm, url, *OPTIONS, *flags, "--hangups", 2, "--json", results)
+    report = json.loads(results.read_text())
+    assert [(kind["moment"], kind["way"]) for kind in report["kinds"]] == [
+        ("stream", "rst"),
+        ("upload", "rst"),
+    ]
+    assert (report["model"], {point["load"] for point in report["timeline"]}) == ("mine", {None})

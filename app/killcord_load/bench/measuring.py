@@ -97,7 +97,7 @@ class BenchServer:
 class Timing:
     """The spans of time in a run. A range is drawn from by seed, so as not to beat with a server's polls."""
 
-    limit_seconds: float = 600.0  # for one measurement, and for one wait for quiet
+    limit_seconds: float  # for one measurement, and for one wait for quiet
     poll_seconds: float = 0.25
     storm_seconds: float = 15.0
     decode_seconds: tuple[float, float] = (1.5, 2.5)  # from the first token to the hang-up

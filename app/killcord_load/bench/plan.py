@@ -1,17 +1,45 @@
 """The options of `killcord bench` -> a plan, or one line that says what is wrong with them."""
 
-import secrets
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Annotated, Any
 
 from killcord import KillcordError
 from killcord_load.bench.measuring import Timing
 from killcord_load.bench.workloads import WORKLOADS
 from killcord_load.client.wire import Address
-from killcord_load.terminal import json_object
+from killcord_load.options import DAY, KEY_VARIABLE, SEED_FLAG, Option, comma_separated, json_object, new_seed
 
 MAX_TARGETS = 16
+
+_WORKLOADS_HELP = f"From: {', '.join(WORKLOADS)}. Separate them with commas."
+
+
+@dataclass(frozen=True, slots=True, repr=False)  # a repr would show the keys
+class BenchOptions:
+    urls: Annotated[
+        list[str], Option("OpenAI-compatible servers, each as URL or LABEL=URL.", metavar="URL...")
+    ]
+    _: KW_ONLY
+    workloads: Annotated[
+        list[str], Option(_WORKLOADS_HELP, "--workload", "-w", metavar="NAMES", show_default="all")
+    ] = field(default_factory=list)
+    hybrids: Annotated[
+        list[str],
+        Option("That server with a hybrid model, for agent-hybrid.", "--hybrid", metavar="LABEL=URL"),
+    ] = field(default_factory=list)
+    baseline: Annotated[
+        str | None, Option("What ratios refer to.", metavar="LABEL", show_default="the first")
+    ] = None
+    repeats: Annotated[int, Option("Runs of each workload on each server.", min=1, max=100)] = 3
+    seed: Annotated[int | None, Option("Decides the prompts.", **SEED_FLAG)] = None
+    fields: Annotated[
+        list[str], Option("More fields for that server's requests.", "--fields", metavar="LABEL=JSON")
+    ] = field(default_factory=list)
+    api_keys: Annotated[
+        list[str], Option("That server's API key.", "--api-key", metavar="LABEL=KEY", envvar=KEY_VARIABLE)
+    ] = field(default_factory=list)
+    timeout: Annotated[float, Option("Seconds for one measurement, or one wait for quiet.", max=DAY)] = 600
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,39 +63,28 @@ class BenchPlan:
     timing: Timing
 
 
-def read_plan(
-    urls: Sequence[str],
-    *,
-    hybrids: Sequence[str] = (),
-    fields: Sequence[str] = (),
-    api_keys: Sequence[str] = (),
-    workloads: Sequence[str] = (),
-    baseline: str | None = None,
-    seed: int | None = None,
-    repeats: int = 1,
-    limit_seconds: float = Timing().limit_seconds,
-) -> BenchPlan:
-    if not limit_seconds > 0:
+def read_plan(options: BenchOptions) -> BenchPlan:
+    if not options.timeout > 0:
         raise KillcordError("--timeout must be a number of seconds above 0")
-    targets = _targets(urls)
-    for label, url in _by_label("--hybrid", hybrids, targets):
+    targets = _targets(options.urls)
+    for label, url in _by_label("--hybrid", options.hybrids, targets):
         targets[label] = replace(targets[label], hybrid=Address.parse(url))
-    for label, text in _by_label("--fields", fields, targets):
+    for label, text in _by_label("--fields", options.fields, targets):
         targets[label] = replace(targets[label], fields={**targets[label].fields, **json_object(text)})
-    for argument in api_keys:
+    for argument in options.api_keys:
         label, key = _labelled_key(argument, targets)
         targets[label] = replace(targets[label], api_key=key)
     _refuse_twins([target.address for target in targets.values()])
     _refuse_twins([target.hybrid for target in targets.values() if target.hybrid])
-    if baseline is not None:
-        _require_label("--baseline", baseline, targets)
+    if options.baseline is not None:
+        _require_label("--baseline", options.baseline, targets)
     return BenchPlan(
         targets=list(targets.values()),
-        baseline=baseline or next(iter(targets)),
-        workloads=_workloads(workloads, have_hybrid=bool(hybrids)),
-        seed=secrets.randbelow(10**9) if seed is None else seed,
-        repeats=repeats,
-        timing=Timing(limit_seconds=limit_seconds),
+        baseline=options.baseline or next(iter(targets)),
+        workloads=_workloads(options.workloads, have_hybrid=bool(options.hybrids)),
+        seed=new_seed() if options.seed is None else options.seed,
+        repeats=options.repeats,
+        timing=Timing(limit_seconds=options.timeout),
     )
 
 
@@ -122,7 +139,7 @@ def _refuse_twins(addresses: Sequence[Address]) -> None:
 
 
 def _workloads(arguments: Sequence[str], have_hybrid: bool) -> list[str]:
-    names = [name.strip() for argument in arguments for name in argument.split(",")]
+    names = [name for argument in arguments for name in comma_separated(argument)]
     for name in names:
         if name not in WORKLOADS:
             raise KillcordError(f"there is no workload {name!r}; choose from {', '.join(WORKLOADS)}")

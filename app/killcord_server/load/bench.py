@@ -1,69 +1,42 @@
-"""`killcord bench`. Every command imports this file, so the benchmark itself is imported on use."""
+"""`killcord bench`: progress on standard error, the results on standard output."""
 
+import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from killcord_load import KEY_VARIABLE
+from killcord import KillcordError
+from killcord_load import terminal
+from killcord_load.bench.chart import render_chart
+from killcord_load.bench.plan import BenchOptions, read_plan
+from killcord_load.bench.results import Miss
+from killcord_load.bench.run import Benchmark
+from killcord_load.bench.text import render_table, trial_line
+from killcord_server.load import add_flags, read_flags
 
 
 def bench(
-    urls: Annotated[
-        list[str],
-        typer.Argument(metavar="URL...", help="OpenAI-compatible servers, each as URL or LABEL=URL."),
-    ],
-    workloads: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--workload",
-            "-w",
-            metavar="NAMES",
-            help="From: single, crowd, prefill, fanout, stall, hangup, storm, agent, agent-hybrid, copy, "
-            "schema. Separate them with commas.",
-            show_default="all",
-        ),
-    ] = None,
-    hybrids: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--hybrid", metavar="LABEL=URL", help="That server with a hybrid model, for agent-hybrid."
-        ),
-    ] = None,
-    baseline: Annotated[
-        str | None, typer.Option(metavar="LABEL", help="What ratios refer to.", show_default="the first")
-    ] = None,
-    repeats: Annotated[int, typer.Option(min=1, max=100, help="Runs of each workload on each server.")] = 3,
-    seed: Annotated[
-        int | None, typer.Option(min=0, max=2**53, help="Decides the prompts.", show_default="a new one")
-    ] = None,
-    fields: Annotated[
-        list[str] | None,
-        typer.Option("--fields", metavar="LABEL=JSON", help="More fields for that server's requests."),
-    ] = None,
-    api_keys: Annotated[
-        list[str] | None,
-        typer.Option("--api-key", metavar="LABEL=KEY", envvar=KEY_VARIABLE, help="That server's API key."),
-    ] = None,
-    timeout: Annotated[
-        float, typer.Option(max=86400, help="Seconds for one measurement, or one wait for quiet.")
-    ] = 600,
     json: Annotated[Path | None, typer.Option(dir_okay=False, help="Write the results as JSON.")] = None,
     chart: Annotated[Path | None, typer.Option(dir_okay=False, help="Write an SVG chart.")] = None,
+    **flags: Any,
 ) -> None:
     """Benchmark servers from outside, and compare them."""
-    from killcord_load.bench.output import run_and_show
-    from killcord_load.bench.plan import read_plan
+    plan = read_plan(BenchOptions(**read_flags(BenchOptions, flags)))
+    terminal.require_writable(json, chart)
+    print(f"Seed {plan.seed}. Calibrating and warming up.", file=sys.stderr)
+    benchmark = Benchmark(plan, lambda trial: print(trial_line(trial, plan.repeats), file=sys.stderr))
+    try:
+        terminal.run_until_interrupted(benchmark.run)
+    finally:
+        if benchmark.trials:
+            report = benchmark.report()
+            print(render_table(report), flush=True)
+            terminal.write_if_asked(json, terminal.render_json, report)
+            terminal.write_if_asked(chart, render_chart, report)
+    misses = [trial.outcome.kind for trial in benchmark.trials if isinstance(trial.outcome, Miss)]
+    if "failed" in misses:
+        raise KillcordError(f"{misses.count('failed')} of {len(benchmark.trials)} measurements failed")
 
-    plan = read_plan(
-        urls,
-        hybrids=hybrids or (),
-        fields=fields or (),
-        api_keys=api_keys or (),
-        workloads=workloads or (),
-        baseline=baseline,
-        seed=seed,
-        repeats=repeats,
-        limit_seconds=timeout,
-    )
-    run_and_show(plan, json, chart)
+
+add_flags(bench, BenchOptions)
