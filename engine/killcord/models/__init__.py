@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from killcord.models import gguf_files, importer, quants
+from killcord.models import gguf_files, importer
 from killcord.models.source import MissingFiles, Source
 from killcord.values.errors import ModelError
 from killcord.values.observer import Report
@@ -30,15 +30,15 @@ def find_model(model: str | os.PathLike[str], report: Report) -> LocalModel:
     """Find `model`, a GGUF file, a `folder[:quant]` or a `repo[:quant]`. Blocks until it is on disk."""
     try:
         match _parse_reference(model):
-            case _RepoReference(repo, quant):
+            case str(repo), quant:
                 return LocalModel(_with_quant(repo, quant), _find_in_repo(repo, quant, report))
-            case _PathReference(path, quant) if path.is_dir():
+            case Path() as path, quant if path.is_dir():
                 name = _with_quant(path.resolve().name if path.name == ".." else path.name, quant)
                 return LocalModel(name, _find_in(Source.of_folder(path), quant, report))
-            case _PathReference(path, None):
+            case Path() as path, None:
                 return LocalModel(gguf_files.stem(path.name), gguf_files.checked_first_part(path))
-            case reference:
-                raise ModelError(f"A single file has no quants to choose from: drop ':{reference.quant}'.")
+            case _, quant:
+                raise ModelError(f"A single file has no quants to choose from: drop ':{quant}'.")
     except OSError as error:
         raise ModelError(f"Cannot read {error.filename or model}: {error.strerror or error}.") from error
 
@@ -58,41 +58,29 @@ def _find_in_repo(repo: str, quant: str | None, report: Report) -> Path:
 
 
 def _find_in(source: Source, quant: str | None, report: Report) -> Path:
-    ggufs = quants.list_ggufs(source.files)
-    if not ggufs or (importer.can_write(source, quant) and not quants.matching(ggufs, quant)):
+    ggufs = gguf_files.list_ggufs(source.files)
+    if not ggufs or (importer.can_write(source, quant) and not gguf_files.matching(ggufs, quant)):
         return importer.import_checkpoint(source, quant, report)
-    parts = gguf_files.part_names(quants.choose(ggufs, quant, source.label))
+    parts = gguf_files.part_names(gguf_files.choose(ggufs, quant, source.label))
     return gguf_files.checked_first_part(source.fetch(parts)[0])
 
 
-@dataclass(frozen=True)
-class _PathReference:
-    path: Path
-    quant: str | None
-
-
-@dataclass(frozen=True)
-class _RepoReference:
-    repo: str
-    quant: str | None
-
-
-def _parse_reference(model: str | os.PathLike[str]) -> _PathReference | _RepoReference:
-    """What exists on disk wins over a repo of the same name."""
+def _parse_reference(model: str | os.PathLike[str]) -> tuple[Path | str, str | None]:
+    """A path or a repo id, and the quant. What exists on disk wins over a repo of the same name."""
     text = os.fspath(model)
     if not text:
         raise ModelError(f"The model's name is empty. {_FORMS}")
     if (path := _absolute(text)).exists():
-        return _PathReference(path, None)
+        return path, None
 
     name, _, quant = text.rpartition(":")
     if not name:
         name, quant = text, ""
     elif (path := _absolute(name)).exists():
-        return _PathReference(path, quant or None)
+        return path, quant or None
 
     if isinstance(model, str) and _REPO_ID.fullmatch(name) and not name.endswith(_MODEL_FILE_SUFFIXES):
-        return _RepoReference(name, quant or None)
+        return name, quant or None
     raise ModelError(f"There is no file or folder {text!r}. {_FORMS}")
 
 

@@ -1,12 +1,25 @@
-"""GGUF files, whole or split: the names of their parts, and a first look at them."""
+"""GGUF files, whole or split: the parts and the quant that their names state, and which one to take."""
 
 import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from killcord.models.source import read_head, wrong_file
+from killcord.models.source import MissingFiles, read_head, wrong_file
 from killcord.values.errors import ModelError
 
 _SPLIT_SUFFIX = re.compile(r"-\d{5}-of-(?!0{5})(\d{5})\.gguf$")
+_QUANT = re.compile(
+    r"(?<![A-Z0-9])(?:UD-)?"
+    r"(?:[IT]?Q\d(?:_(?:\d|K|NL|X{0,2}[SML]))*|BF16|FP?16|FP?32|MXFP4(?:_MOE)?|NVFP4)"
+    r"(?![A-Z0-9])"
+)
+# Near four bits first, then upwards in size. Anything below four bits is a last resort.
+_PREFERRED = (
+    *("Q4_K_M", "Q4_K", "Q4_K_XL", "Q4_K_S", "IQ4_XS", "IQ4_NL", "Q4_0", "Q4_1", "MXFP4", "MXFP4_MOE"),
+    *("Q5_K_M", "Q5_K", "Q5_K_S", "Q5_0", "Q5_1", "Q6_K", "Q8_0", "BF16", "F16", "F32"),
+    *("Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K"),
+)
 
 
 def stem(name: str) -> str:
@@ -39,3 +52,56 @@ def _check_magic(path: Path) -> None:
     if path.suffix == ".safetensors":
         raise wrong_file(path, f"is only a model's weights. Give the folder that holds it: {path.parent}")
     raise wrong_file(path, "is not a GGUF file. Give a GGUF file, or a folder or repo that holds a model.")
+
+
+@dataclass(frozen=True)
+class Gguf:
+    """One model: its file or first part, and the quant that its name or its folder's name states."""
+
+    name: str
+    quant: str | None
+
+
+def canonical(quant: str) -> str:
+    return re.sub(r"^FP(?=16|32)", "F", quant.upper())
+
+
+def list_ggufs(files: Iterable[str]) -> list[Gguf]:
+    by_stem: dict[str, Gguf] = {}
+    # Shortest first: of a model that is offered both whole and split, the whole file is kept.
+    for name in sorted((name for name in files if name.lower().endswith(".gguf")), key=len):
+        stated = _QUANT.findall(stem(name).upper())
+        gguf = Gguf(part_names(name)[0], canonical(stated[-1]) if stated else None)
+        if not _is_companion(gguf):
+            by_stem.setdefault(stem(name), gguf)
+    return sorted(by_stem.values(), key=lambda gguf: gguf.name)
+
+
+def _is_companion(gguf: Gguf) -> bool:
+    """A vision projector, a draft head or an importance matrix. Weights made with the last state a quant."""
+    file = gguf.name.rpartition("/")[2].lower()
+    return "mmproj" in file or file.startswith("mtp-") or ("imatrix" in file and gguf.quant is None)
+
+
+def matching(ggufs: Sequence[Gguf], wanted: str | None) -> list[Gguf]:
+    """The files that answer to `wanted`, a quant or a file's name, or else to the best default."""
+    if wanted is None:
+        return next(filter(None, (matching(ggufs, quant) for quant in _PREFERRED)), list(ggufs))
+    quant = canonical(wanted)
+    return (
+        [gguf for gguf in ggufs if gguf.quant == quant]
+        or [gguf for gguf in ggufs if gguf.quant == f"UD-{quant}"]
+        or [gguf for gguf in ggufs if stem(gguf.name).lower() == stem(wanted).lower()]
+    )
+
+
+def choose(ggufs: Sequence[Gguf], wanted: str | None, label: str) -> str:
+    match matching(ggufs, wanted):
+        case [only]:
+            return only.name
+        case []:
+            offered = ", ".join(sorted({gguf.quant or gguf.name for gguf in ggufs}))
+            raise MissingFiles(f"{label} has no quant {wanted!r}. Name one of: {offered}.")
+        case several:
+            names = ", ".join(gguf.name for gguf in several)
+            raise MissingFiles(f"{label} has several models that fit. Name one after a colon: {names}.")

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from killcord.models.gguf_files import canonical
 from killcord.models.importer import cache
 from killcord.models.importer.checkpoint import HfCheckpoint, holds_checkpoint
-from killcord.models.quants import canonical
 from killcord.models.source import Source
 from killcord.values.errors import ModelError
 from killcord.values.observer import Report
@@ -30,10 +30,6 @@ def import_checkpoint(source: Source, quant: str | None, report: Report) -> Path
     if checkpoint.weights_are_local() and (entry := cache.entry_path(checkpoint, quant, VERSION)).is_file():
         return entry
 
-    from killcord.models.importer.convert import Conversion  # gguf and numpy are slow to import.
+    from killcord.models.importer.convert import import_to_cache  # gguf and numpy are slow to import.
 
-    conversion = Conversion(checkpoint)  # Refuses what it can before the weights are downloaded.
-    entry = cache.entry_path(checkpoint, quant, VERSION)
-    tensors = conversion.plan_tensors(report)
-    cache.build(entry, lambda path: conversion.write(path, tensors, quant, report), report)
-    return entry
+    return import_to_cache(checkpoint, quant, VERSION, report)

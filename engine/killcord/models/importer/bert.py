@@ -89,9 +89,8 @@ class Bert:
             ("token_type_embeddings", "token_types.weight", config.type_vocab_size),
         ):
             yield TensorSpec(f"{prefix}embeddings.{name}.weight", gguf_name, (rows, width))
-        yield from TensorSpec(f"{prefix}embeddings.LayerNorm", "token_embd_norm", (width,)).parameters(
-            bias=True
-        )
+        norm = TensorSpec("embeddings.LayerNorm", "token_embd_norm", (width,))
+        yield from norm.parameters(prefix, "", bias=True)
         modules = (
             TensorSpec("attention.self.query", "attn_q", (width, width)),
             TensorSpec("attention.self.key", "attn_k", (width, width)),
@@ -104,4 +103,4 @@ class Bert:
         )
         for layer in range(config.num_hidden_layers):
             for module in modules:
-                yield from module.in_layer(f"{prefix}encoder.layer", layer).parameters(bias=True)
+                yield from module.parameters(f"{prefix}encoder.layer.{layer}.", f"blk.{layer}.", bias=True)

@@ -9,6 +9,7 @@ from typing import Protocol
 import msgspec
 from gguf import GGUFWriter
 
+from killcord.models.importer import cache
 from killcord.models.importer.bert import Bert
 from killcord.models.importer.checkpoint import HfCheckpoint
 from killcord.models.importer.llama import Llama
@@ -44,25 +45,28 @@ class _CommonConfig(msgspec.Struct):
     auto_map: dict[str, object] | None = None
 
 
-class Conversion:
-    def __init__(self, checkpoint: HfCheckpoint) -> None:
-        config = checkpoint.read_json("config.json", _CommonConfig)
-        if config.model_type not in _BY_MODEL_TYPE:
-            supported = " or ".join(map(repr, _BY_MODEL_TYPE))
-            raise checkpoint.refusal(f"its model_type is {config.model_type!r}, not {supported}")
-        if config.quantization_config or config.quantization:
-            raise checkpoint.refusal("its weights are already quantized (quantization_config)")
-        if config.auto_map:
-            raise checkpoint.refusal("it comes with code of its own (auto_map)")
-        self._checkpoint = checkpoint
-        self._architecture = _BY_MODEL_TYPE[config.model_type](checkpoint)
+def import_to_cache(checkpoint: HfCheckpoint, quant: str | None, version: int, report: Report) -> Path:
+    architecture = _read_architecture(checkpoint)  # Refuses what it can before the weights are downloaded.
+    entry = cache.entry_path(checkpoint, quant, version)
+    tensors = architecture.arrange(read_headers(checkpoint, architecture.ignores), report)
 
-    def plan_tensors(self, report: Report) -> dict[str, Tensor]:
-        stored = read_headers(self._checkpoint, self._architecture.ignores)
-        return self._architecture.arrange(stored, report)
-
-    def write(self, path: Path, tensors: Mapping[str, Tensor], quant: str | None, report: Report) -> None:
+    def write(path: Path) -> None:
         # No general.name: llama.cpp changes the tokenizer of a model whose name looks like Phi-3's.
-        with closing(GGUFWriter(path, self._architecture.name)) as writer:
-            self._architecture.describe(writer)
-            write_file(writer, tensors, quant, self._checkpoint, report)
+        with closing(GGUFWriter(path, architecture.name)) as writer:
+            architecture.describe(writer)
+            write_file(writer, tensors, quant, checkpoint, report)
+
+    cache.build(entry, write, report)
+    return entry
+
+
+def _read_architecture(checkpoint: HfCheckpoint) -> Architecture:
+    config = checkpoint.read_json("config.json", _CommonConfig)
+    if config.model_type not in _BY_MODEL_TYPE:
+        supported = " or ".join(map(repr, _BY_MODEL_TYPE))
+        raise checkpoint.refusal(f"its model_type is {config.model_type!r}, not {supported}")
+    if config.quantization_config or config.quantization:
+        raise checkpoint.refusal("its weights are already quantized (quantization_config)")
+    if config.auto_map:
+        raise checkpoint.refusal("it comes with code of its own (auto_map)")
+    return _BY_MODEL_TYPE[config.model_type](checkpoint)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated, Self
+from typing import Annotated
 
 import msgspec
 from gguf import GGUFWriter
@@ -41,22 +41,11 @@ class TensorSpec:
     shape: tuple[int, ...]
     rotary_size: int | None = None
 
-    def in_layer(self, stored_layers: str, layer: int) -> Self:
-        return replace(
-            self,
-            stored_name=f"{stored_layers}.{layer}.{self.stored_name}",
-            gguf_name=f"blk.{layer}.{self.gguf_name}",
-        )
-
-    def parameters(self, *, bias: bool) -> Iterator[Self]:
-        yield self._parameter("weight", self.shape)
+    def parameters(self, stored_prefix: str, gguf_prefix: str, *, bias: bool) -> Iterator["TensorSpec"]:
+        stored, gguf = stored_prefix + self.stored_name, gguf_prefix + self.gguf_name
+        yield TensorSpec(f"{stored}.weight", f"{gguf}.weight", self.shape, self.rotary_size)
         if bias:
-            yield self._parameter("bias", self.shape[:1])
-
-    def _parameter(self, name: str, shape: tuple[int, ...]) -> Self:
-        return replace(
-            self, stored_name=f"{self.stored_name}.{name}", gguf_name=f"{self.gguf_name}.{name}", shape=shape
-        )
+            yield TensorSpec(f"{stored}.bias", f"{gguf}.bias", self.shape[:1], self.rotary_size)
 
 
 def match_tensors(

@@ -116,7 +116,7 @@ class Llama:
         yield TensorSpec(_EMBEDDING, "token_embd.weight", (config.vocab_size, width))
         for layer in range(config.num_hidden_layers):
             for module, has_bias in modules:
-                yield from module.in_layer("model.layers", layer).parameters(bias=has_bias)
+                yield from module.parameters(f"model.layers.{layer}.", f"blk.{layer}.", bias=has_bias)
         yield TensorSpec("model.norm.weight", "output_norm.weight", (width,))
         if not config.tie_word_embeddings:
             yield TensorSpec(_OUTPUT, "output.weight", (config.vocab_size, width))
