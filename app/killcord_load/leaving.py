@@ -9,8 +9,8 @@ from typing import Literal
 import trio
 
 from killcord_load.client.client import Client
-from killcord_load.client.exchange import Exchange, ReceivedReply
 from killcord_load.client.http import Http2
+from killcord_load.client.receiving import ReceivedReply, SentRequest
 from killcord_load.client.values import Query
 
 Way = Literal["fin", "rst", "half-close", "h2-reset", "stop-reading"]
@@ -42,32 +42,32 @@ async def come_and_go(
 ) -> None:
     """`on_gone` is called at the hang-up, which is by the deadline, or when the reply turns out whole."""
     request = replace(client.request_for(leaver.query, leaver.streamed), share=leaver.uploaded_share)
-    async with client.exchange(request, http2=leaver.way == "h2-reset") as exchange:
-        wire = exchange.connection.wire
+    async with client.send(request, http2=leaver.way == "h2-reset") as sent:
+        wire = sent.connection.wire
         if leaver.way == "stop-reading":
             wire.shrink_buffer()
-        await _listen(exchange, leaver, deadline)
-        if not exchange.heard.finished:
-            await _hang_up(exchange, leaver, deadline)
-        on_gone(exchange.heard)
-        if leaver.way in ("half-close", "h2-reset") and not exchange.heard.finished:
+        await _listen(sent, leaver, deadline)
+        if not sent.heard.finished:
+            await _hang_up(sent, leaver, deadline)
+        on_gone(sent.heard)
+        if leaver.way in ("half-close", "h2-reset") and not sent.heard.finished:
             # Closing at once would let a server pass that sees only the close.
             with trio.move_on_after(leaver.hold_seconds):
                 await wire.discard_until_closed()
 
 
-async def _listen(exchange: Exchange, leaver: Leaver, deadline: float) -> None:
+async def _listen(sent: SentRequest, leaver: Leaver, deadline: float) -> None:
     with trio.move_on_at(deadline):
-        while leaver.waits_for_text and not exchange.heard.text:
-            if not await exchange.hear_more(leaver.streamed):
+        while leaver.waits_for_text and not sent.heard.text:
+            if not await sent.hear_more(leaver.streamed):
                 return
         with trio.move_on_after(leaver.patience_seconds):
-            while await exchange.hear_more(leaver.streamed):
+            while await sent.hear_more(leaver.streamed):
                 pass
 
 
-async def _hang_up(exchange: Exchange, leaver: Leaver, deadline: float) -> None:
-    connection = exchange.connection
+async def _hang_up(sent: SentRequest, leaver: Leaver, deadline: float) -> None:
+    connection = sent.connection
     if isinstance(connection, Http2):
         await connection.reset()
     elif leaver.way == "rst":

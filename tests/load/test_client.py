@@ -14,7 +14,7 @@ from killcord.testing import ScriptedBackend
 from killcord_load.client import wire
 from killcord_load.client.client import Client
 from killcord_load.client.errors import RequestFailed
-from killcord_load.client.exchange import EventSplitter, ReceivedReply
+from killcord_load.client.receiving import EventSplitter, ReceivedReply
 from killcord_load.client.values import ChatMessage, Query, ReportedUsage
 from killcord_load.client.wire import Address
 from load.mocks import Peer, events, listening, response

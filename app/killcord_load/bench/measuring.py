@@ -10,7 +10,7 @@ from killcord import KillcordError
 from killcord_load.bench.quiet import QuietWatch
 from killcord_load.client import server_info
 from killcord_load.client.client import Client
-from killcord_load.client.exchange import ReceivedReply
+from killcord_load.client.receiving import ReceivedReply
 from killcord_load.client.values import ChatMessage, Query, ReportedUsage
 from killcord_load.text.writer import TokenScale, Writer, calibrate
 

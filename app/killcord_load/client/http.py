@@ -18,21 +18,14 @@ _STREAM = 1
 
 @dataclass(frozen=True, slots=True)
 class HttpRequest:
-    """A POST, or without a body a GET. Only `share` of the body is sent."""
+    """Only `share` of the body is sent."""
 
     address: Address
-    path: str
+    method: str
+    target: str
     headers: Sequence[tuple[str, str]] = field(repr=False)
     body: bytes = b""
     share: float = 1.0
-
-    @property
-    def method(self) -> str:
-        return "POST" if self.body else "GET"
-
-    @property
-    def target(self) -> str:
-        return self.address.root + self.path
 
     @property
     def upload(self) -> bytes:

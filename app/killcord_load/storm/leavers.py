@@ -6,7 +6,7 @@ import trio
 from trio_util import RepeatedEvent
 
 from killcord_load.client.errors import RequestFailed, TimedOut
-from killcord_load.client.exchange import ReceivedReply
+from killcord_load.client.receiving import ReceivedReply
 from killcord_load.leaving import come_and_go
 from killcord_load.storm.plan import StormPlan
 from killcord_load.storm.report import LeaverCounts

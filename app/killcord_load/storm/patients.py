@@ -7,9 +7,10 @@ from itertools import pairwise
 from random import Random
 
 import trio
+from trio_util import AsyncValue
 
 from killcord_load.client.errors import RequestFailed, TimedOut
-from killcord_load.client.exchange import ReceivedReply
+from killcord_load.client.receiving import ReceivedReply
 from killcord_load.client.values import Query
 from killcord_load.storm.plan import StormPlan
 from killcord_load.storm.report import PatientFailure, Percentiles, Phase, PhaseFigures
@@ -60,22 +61,14 @@ class Patients:
     def __init__(self, plan: StormPlan, target: StormTarget, timeline: Timeline) -> None:
         self.failures: list[PatientFailure] = []
         self.held_up_until = 0.0
+        self.yet_to_hear = AsyncValue(frozenset(range(plan.patients)))
+        # One has recovered when it has had a reply, asked for after the storm, at the baseline's pace.
+        self.yet_to_recover = AsyncValue(frozenset(range(plan.patients)))
         self._plan = plan
         self._target = target
         self._timeline = timeline
         self._records = defaultdict[Phase, _Record](_Record)
-        self._yet_to_hear = set(range(plan.patients))
-        self._yet_to_recover = set(range(plan.patients))
         self._stopping = False
-
-    @property
-    def all_heard(self) -> bool:
-        return not self._yet_to_hear
-
-    @property
-    def all_recovered(self) -> bool:
-        """Each has had a reply, asked for after the storm, at the baseline's pace."""
-        return not self._yet_to_recover
 
     @property
     def usual_seconds(self) -> float | None:
@@ -86,6 +79,7 @@ class Patients:
         async with trio.open_nursery() as nursery:
             for patient in range(self._plan.patients):
                 nursery.start_soon(self._ask_in_a_loop, patient)
+        self._timeline.end = trio.current_time()
 
     def stop(self) -> None:
         """They still wait for the replies that they have asked for."""
@@ -119,7 +113,7 @@ class Patients:
             else:
                 self._note_reply(patient, start, heard)
                 self._note_waits([start, *heard.text_times])
-            self._yet_to_hear.discard(patient)
+            self.yet_to_hear.value -= {patient}
 
     async def _ask(self, query: Query, heard: ReceivedReply) -> None:
         with trio.move_on_after(self._plan.timeout_seconds) as waiting:
@@ -136,12 +130,12 @@ class Patients:
         for moment in times:
             self._records[timeline.phase_at(moment)].tokens += tokens
             timeline.add_tokens(moment, tokens)
-        if timeline.phase_at(now) == "recovery" and patient in self._yet_to_recover:
+        if timeline.phase_at(now) == "recovery" and patient in self.yet_to_recover.value:
             usual = self.usual_seconds or 0.0
             if now - start > usual * _SLOWDOWN_ALLOWED + _JITTER_SECONDS:
                 self.held_up_until = max(self.held_up_until, now - usual)
             elif timeline.phase_at(start) == "recovery":
-                self._yet_to_recover.remove(patient)
+                self.yet_to_recover.value -= {patient}
 
     def _note_waits(self, times: list[float]) -> None:
         for index, (earlier, later) in enumerate(pairwise(times)):
@@ -150,7 +144,7 @@ class Patients:
 
     def _note_failure(self, patient: int, start: float, heard: ReceivedReply, error: RequestFailed) -> None:
         timeline, now = self._timeline, trio.current_time()
-        if patient in self._yet_to_recover:
+        if patient in self.yet_to_recover.value:
             self.held_up_until = now
         failure = PatientFailure(
             patient=patient,

@@ -15,7 +15,6 @@ from killcord_load.storm.timeline import Timeline
 from killcord_load.storm.warm_up import StormTarget, warm_up
 from killcord_load.storm.watch import ServerWatch, leaks
 
-_POLL_SECONDS = 0.02
 _PROGRESS_SECONDS = 0.1
 
 
@@ -42,7 +41,6 @@ class _Storm:
         self._patients = Patients(plan, target, self._timeline)
         self._leavers = Leavers(plan, target, self._timeline)
         self._recovery_seconds: float | None = None
-        self._end = 0.0
 
     async def run(self, on_progress: Callable[[StormProgress], None]) -> None:
         patients = self._patients
@@ -51,22 +49,22 @@ class _Storm:
             run_and_cancelling(self._tell_progress, on_progress),
             trio.open_nursery() as clients,
         ):
-            clients.start_soon(self._run_patients)
+            clients.start_soon(patients.run)
             await trio.sleep(self._plan.baseline_seconds)
-            await _until(lambda: patients.all_heard)
+            await patients.yet_to_hear.wait_value(frozenset())
             if patients.usual_seconds is not None:
                 self._begin("storm", on_progress)
                 await self._leavers.send(clients)
                 self._begin("recovery", on_progress)
                 await self._time_recovery()
             patients.stop()
-        if self._timeline.phase_at(self._end) == "baseline":
+        if self._timeline.phase_at(self._timeline.end) == "baseline":
             raise KillcordError(f"no request succeeded even without a storm: {patients.failures[0].message}")
         on_progress(StormProgress("settling", 1.0, self._leavers.hangups, len(patients.failures)))
 
     def report(self) -> StormReport:
         plan, timeline, patients, watch = self._plan, self._timeline, self._patients, self._watch
-        ends = [timeline.starts["storm"], timeline.starts["recovery"], self._end]
+        ends = [timeline.starts["storm"], timeline.starts["recovery"], timeline.end]
         phases = {
             phase: patients.figures(phase, end) for phase, end in zip(timeline.starts, ends, strict=True)
         }
@@ -89,17 +87,15 @@ class _Storm:
             after=watch.after,
             leaked=leaks(watch.before, watch.after),
             notes=[*self._target.notes, *self._notes()],
-            timeline=timeline.points(self._end),
+            timeline=timeline.points(),
         )
-
-    async def _run_patients(self) -> None:
-        await self._patients.run()
-        self._end = trio.current_time()
 
     async def _time_recovery(self) -> None:
         patients, watch, start = self._patients, self._watch, self._timeline.starts["recovery"]
         with trio.move_on_after(self._plan.timeout_seconds):
-            await _until(lambda: patients.all_recovered and watch.calm)
+            await patients.yet_to_recover.wait_value(frozenset())
+            if watch.has_load:
+                await watch.calm.wait()
             self._recovery_seconds = max(start, patients.held_up_until, watch.busy_until) - start
 
     def _begin(self, phase: Phase, on_progress: Callable[[StormProgress], None]) -> None:
@@ -124,8 +120,3 @@ class _Storm:
         kinds = self._leavers.kinds.values()
         if sum(kind.answered for kind in kinds) > self._leavers.hangups:
             yield "Most leavers had their whole reply first. Ask for more tokens, or less patience."
-
-
-async def _until(condition: Callable[[], bool]) -> None:
-    while not condition():  # noqa: ASYNC110 - no figure is timed by this
-        await trio.sleep(_POLL_SECONDS)

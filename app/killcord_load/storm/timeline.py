@@ -22,6 +22,7 @@ class Timeline:
             "storm": math.inf,
             "recovery": math.inf,
         }
+        self.end = 0.0
         self._tokens = defaultdict[int, float](float)
         self._hangups = defaultdict[int, int](int)
         self._loads = defaultdict[int, int](int)
@@ -52,8 +53,8 @@ class Timeline:
         tick = self._tick(trio.current_time())
         self._loads[tick] = max(self._loads[tick], requests)
 
-    def points(self, end: float) -> list[Point]:
-        count = self._tick(end) + 1
+    def points(self) -> list[Point]:
+        count = self._tick(self.end) + 1
         width = math.ceil(count / _MOST_POINTS)
         seconds = width * _TICK_SECONDS
         return [

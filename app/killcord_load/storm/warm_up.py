@@ -10,7 +10,7 @@ from killcord import KillcordError
 from killcord_load.client import server_info
 from killcord_load.client.client import Client
 from killcord_load.client.errors import HttpError, RequestFailed
-from killcord_load.client.exchange import ReceivedReply
+from killcord_load.client.receiving import ReceivedReply
 from killcord_load.client.values import ChatMessage, Query
 from killcord_load.client.wire import Address
 from killcord_load.leaving import Way

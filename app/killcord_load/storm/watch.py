@@ -23,18 +23,14 @@ class ServerWatch:
         self.before: dict[str, int] = {}
         self.after: dict[str, int] = {}
         self.busy_until = 0.0
+        self.calm = trio.Event()
         self._plan = plan
         self._client = client
         self._idle_load: int | None = None
-        self._calm = False
 
     @property
     def has_load(self) -> bool:
         return self._idle_load is not None
-
-    @property
-    def calm(self) -> bool:
-        return self._calm or not self.has_load
 
     async def look_before(self) -> None:
         if self._plan.read_status:
@@ -49,9 +45,10 @@ class ServerWatch:
             recovering = timeline.phase_at(trio.current_time()) == "recovery"
             if (load := await self._load()) is not None:
                 timeline.add_load(load)
-            if recovering and not self._calm:
-                self._calm = load is not None and load <= self._idle_load + self._plan.patients
-                if not self._calm:
+            if recovering and not self.calm.is_set():
+                if load is not None and load <= self._idle_load + self._plan.patients:
+                    self.calm.set()
+                else:
                     self.busy_until = trio.current_time()
             await trio.sleep(_CLOSE_POLL_SECONDS if recovering else _POLL_SECONDS)
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 import trio
 
 from killcord_load.bench.measuring import BenchServer, Measurement, TrialSetup
-from killcord_load.client.exchange import ReceivedReply
+from killcord_load.client.receiving import ReceivedReply
 from killcord_load.client.values import Query
 
 _STALL_PROMPT_TOKENS = 3000

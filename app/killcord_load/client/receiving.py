@@ -70,7 +70,7 @@ class EventSplitter:
         return events
 
 
-class Exchange:
+class SentRequest:
     def __init__(
         self,
         connection: Http1 | Http2,
