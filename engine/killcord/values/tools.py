@@ -69,8 +69,9 @@ def parsed_arguments(call: ToolCall) -> dict[str, Any]:
         arguments = None if too_many else json.loads(call.arguments.strip() or "{}")
     except (ValueError, RecursionError):
         arguments = None
-    usable = isinstance(arguments, dict) and not not_json(arguments)
-    return dict(arguments) if usable else {"invalid_arguments": call.arguments}
+    if isinstance(arguments, dict) and not not_json(arguments):
+        return arguments
+    return {"invalid_arguments": call.arguments}
 
 
 def read_tools(given: Sequence[Tool | Mapping[str, Any]] | None) -> tuple[Tool, ...]:
