@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
+import msgspec
 import typer
 from msgspec import Meta
 
@@ -25,14 +26,24 @@ class _Flag:
     read: Callable[[Any], object] = lambda given: given
 
     @property
+    def spelling(self) -> str:
+        return f"--{self.name.replace('_', '-')}"
+
+    def value(self, given: object) -> object:
+        if isinstance(given, int | float):
+            try:
+                msgspec.convert(given, Annotated[type(given), self.meta])
+            except msgspec.ValidationError as error:
+                raise KillcordError(f"{self.spelling} is not valid: {error}") from None
+        return self.read(given)
+
+    @property
     def parameter(self) -> inspect.Parameter:
         is_file = self.kind == Path | None
         option = typer.Option(
-            f"--{self.name.replace('_', '-')}",
+            self.spelling,
             envvar=f"KILLCORD_{self.name.upper()}",
             help=self.meta.description,
-            min=self.meta.ge,
-            max=self.meta.le,
             exists=is_file,
             dir_okay=not is_file,
             show_default=self.default is not None,
@@ -57,7 +68,7 @@ def with_flags(*classes: type) -> Callable[[_Command], _Command]:
 
 
 def from_flags(cls: type[_Values], flags: Mapping[str, Any]) -> _Values:
-    return cls(**{field: flag.read(flags[flag.name]) for field, flag in _flags(cls)})
+    return cls(**{field: flag.value(flags[flag.name]) for field, flag in _flags(cls)})
 
 
 def read_text(path: Path) -> str:

@@ -164,11 +164,11 @@ async def test_a_slow_prefill_leaves_health_good():
 HUNG_SERVER = """
 import sys, threading, killcord
 from killcord.testing import ScriptedBackend
-from killcord_server import cli, startup
+from killcord_server import cli, serve_command
 backend = ScriptedBackend(before_step=lambda step: threading.Event().wait())
 async def fetch_model(model, report): return killcord.LocalModel(model, None)
-startup.fetch_model = fetch_model
-startup.open_engine = lambda model, **settings: killcord.open_engine(backend, **settings)
+serve_command.fetch_model = fetch_model
+serve_command.open_engine = lambda model, **settings: killcord.open_engine(backend, **settings)
 sys.argv = ["killcord", "serve", "scripted", "--port", "0"]
 cli.main()
 """

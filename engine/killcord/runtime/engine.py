@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Concatenate, ParamSpec
 
-from killcord.runtime.replies import Block, EmbeddingGroup, Group, Reply
+from killcord.runtime.replies import EmbeddingGroup, Group, Reply, RequestBlock
 from killcord.runtime.runtime import Runtime
 from killcord.runtime.scope import RequestScope
 from killcord.values.errors import InvalidRequest
@@ -45,13 +45,13 @@ class Engine:
 
         `id` names it in the log and the status. Nothing cached is shared between two `owner`s.
         """
-        return Block(RequestScope(self._runtime, _checked([request]), id, owner), Reply)
+        return RequestBlock(RequestScope(self._runtime, _checked([request]), id, owner), Reply)
 
     def group(
         self, requests: Iterable[Request], *, id: str | None = None, owner: str = ""
     ) -> AbstractAsyncContextManager[Group]:
         """Run any number of requests as one. The first error, or leaving the block, cancels the rest."""
-        return Block(RequestScope(self._runtime, _checked(list(requests)), id, owner), Group)
+        return RequestBlock(RequestScope(self._runtime, _checked(list(requests)), id, owner), Group)
 
     async def embed(self, inputs: Inputs) -> Embeddings:
         """A vector for each text or list of token ids. Cancelling the call stops the work."""
@@ -62,7 +62,7 @@ class Engine:
         self, inputs: Inputs, *, id: str | None = None
     ) -> AbstractAsyncContextManager[EmbeddingGroup]:
         """The same as a scope, which tells a refusal on entry from a later failure."""
-        return Block(RequestScope(self._runtime, embedding_requests(inputs), id, ""), EmbeddingGroup)
+        return RequestBlock(RequestScope(self._runtime, embedding_requests(inputs), id, ""), EmbeddingGroup)
 
     async def count_tokens(self, request: Request) -> int:
         """The length of the request's prompt, even if it is too long to serve. Takes no slot."""

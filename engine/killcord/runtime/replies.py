@@ -103,7 +103,7 @@ class Group(_Reader[tuple[int, Event]]):
         return events
 
 
-class Block(Generic[_AnyReader]):
+class RequestBlock(Generic[_AnyReader]):
     """A class, not a generator, so that Ctrl-C cannot land between starting work and owning it."""
 
     def __init__(self, scope: RequestScope, reader: Callable[[RequestScope], _AnyReader]) -> None:

@@ -19,7 +19,7 @@ class _Seat:
     first_token_at: float | None = None
 
 
-class Timeline:
+class SlotTimeline:
     def __init__(self) -> None:
         self._seats: dict[Job, _Seat] = {}
         self._past = deque[Span](maxlen=_REMEMBERED)

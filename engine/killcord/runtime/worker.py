@@ -15,7 +15,7 @@ from killcord.decoding.decoder import Decoded
 from killcord.runtime.grammar_waits import Decodings, GrammarWaits
 from killcord.runtime.job import Admitted, Job, Submission, Update, failure, is_last
 from killcord.runtime.outbox import Outbox
-from killcord.runtime.timeline import Timeline
+from killcord.runtime.timeline import SlotTimeline
 from killcord.scheduling.scheduler import Plan, Scheduler
 from killcord.values.errors import EngineUnavailable
 from killcord.values.sequence import Sequence
@@ -45,7 +45,7 @@ class Worker:
         self._outbox = Outbox(settings.delivery_seconds)
         self._lock = threading.Condition(threading.Lock())
         self._jobs: dict[Sequence, Job] = {}
-        self._timeline = Timeline()
+        self._timeline = SlotTimeline()
         self._grammar_waits = GrammarWaits()  # which only this thread touches
         self._gone: list[Job] = []  # and has yet to hear of
         self._step: _Step | None = None

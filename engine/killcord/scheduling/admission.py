@@ -19,7 +19,7 @@ from killcord.values.sequence import Sequence
 _arrival = attrgetter("arrival")
 
 
-class Turn(NamedTuple):
+class PromptTurn(NamedTuple):
     """A running sequence, and the most tokens that it can compute in one chunk."""
 
     sequence: Sequence
@@ -76,7 +76,7 @@ class Admission:
                 while self.running != earlier and not self._fits(overdue, self._match(overdue), self.running):
                     self.pause(self.running[-1])
 
-    def turns(self, *, long_ones_too: bool) -> Iterator[Turn]:
+    def turns(self, *, long_ones_too: bool) -> Iterator[PromptTurn]:
         """The prompts in the order in which they go. Each is admitted only as it is asked for."""
         prompts = self._prefilling() + (self.waiting if self.has_free_slot else [])
         prompts.sort(key=self.rank)
@@ -100,7 +100,7 @@ class Admission:
                 if not given:
                     self._passes = 0 if sequence is oldest else self._passes + 1
                 given.add(computes)
-                yield Turn(computes, tokens, sequence is prompts[0])
+                yield PromptTurn(computes, tokens, sequence is prompts[0])
 
     @property
     def has_free_slot(self) -> bool:
