@@ -1,9 +1,11 @@
 """Checks of what users give. Each `not_` returns the complaint, or None."""
 
 import json
+import reprlib
 import sys
 from collections.abc import Mapping
 from functools import cache
+from numbers import Real
 from types import NoneType
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
@@ -30,7 +32,8 @@ def checked(value: object, kind: Any, place: str) -> Any:
     try:
         return msgspec.convert(msgspec.to_builtins(value, builtin_types=[bytes], enc_hook=_plain), kind)
     except (msgspec.ValidationError, TypeError) as error:
-        raise refusal(place, f"is not valid: {error}") from None
+        given = f", got {reprlib.repr(value)}" if isinstance(value, Real) and "got" not in str(error) else ""
+        raise refusal(place, f"is not valid: {error}{given}") from None
 
 
 def check_fields(instance: object) -> None:

@@ -25,8 +25,8 @@ DEFAULT_TOKENS = 32_768  # the most that `ctx` and `kv_tokens` choose for themse
 class Settings:
     """`None` lets the engine choose; `Engine.info` tells what it chose."""
 
-    slots: Annotated[int, Meta(ge=1, le=MAX_SEQUENCES - 1, description="Requests that run at once.")] = 16
-    queue: Annotated[int, Meta(ge=0, description="Requests that may wait; the next gets 429.")] = 256
+    slots: Annotated[int, Meta(ge=1, le=MAX_SEQUENCES - 1, description="Replies that run at once.")] = 16
+    queue: Annotated[int, Meta(ge=0, description="Replies that may wait; the next gets 429.")] = 256
     ctx: Annotated[
         int | None,
         Meta(
