@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 from collections import Counter
+from fractions import Fraction
 from pathlib import Path
 
 import msgspec
@@ -62,3 +63,16 @@ def test_no_two_classes_share_a_name():
     nodes = (node for path in sources for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
     names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
     assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_options_may_come_in_any_container_or_subclass():
+    class Word(str):
+        pass
+
+    for stop in (np.array(["a"]), iter("a"), {"a": 1}.keys(), Word("a")):
+        request = killcord.CompletionRequest(
+            "xy", stop=stop, checkpoints=np.array([1, 2]), top_p=Fraction(1, 2)
+        )
+        assert (request.stop, request.checkpoints, request.top_p) == (("a",), (1, 2), 0.5)
+    with pytest.raises(killcord.InvalidRequest, match="logit_bias"):
+        killcord.CompletionRequest("x", logit_bias=np.zeros(3))

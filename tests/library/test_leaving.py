@@ -1,5 +1,6 @@
 """However a reply's block is left, its work stops."""
 
+import contextlib
 import gc
 import itertools
 import signal
@@ -7,11 +8,13 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import trio
+import trio.testing
 
 import killcord
 from killcord.runtime import loading
@@ -180,6 +183,45 @@ async def test_nothing_of_a_closed_engine_waits_for_the_garbage_collector(tiny_m
         await collect(engine.chat(HI, max_tokens=3, output=killcord.Regex("a+")))
     del engine
     await until(lambda: left() == before)
+
+
+@pytest.mark.parametrize("slots", [1, 2])
+async def test_a_choice_that_cannot_begin_fails_only_its_group(slots):
+    backend = ScriptedBackend()
+    requests = [
+        killcord.CompletionRequest("a", max_tokens=50),
+        killcord.CompletionRequest("b", seed=10**5000),
+    ]
+    async with killcord.open_engine(backend, slots=slots) as engine:
+        with pytest.raises(killcord.GenerationFailed):
+            await collect(engine.group(requests))
+        await assert_free(engine, backend)
+
+
+async def test_a_cancelled_reply_is_freed_without_the_garbage_collector():
+    async with killcord.open_engine(ScriptedBackend(step_seconds=0.001)) as engine:
+        async with engine.chat(HI) as reply:
+            scope = weakref.ref(reply._scope)
+            reply.cancel()
+            with contextlib.suppress(killcord.ReplyCancelled):
+                await reply.collect()
+        del reply
+        await collect(engine.chat(HI, max_tokens=1))
+        assert scope() is None
+
+
+async def test_a_request_that_leaves_in_its_first_step_logs_what_the_cache_had(caplog):
+    caplog.set_level("INFO", "killcord.request")
+    backend, gate = ScriptedBackend(), Gate()
+    async with killcord.open_engine(backend, delivery_seconds=1) as engine:
+        await collect(engine.complete("a" * 50, max_tokens=1))
+        backend.before_step = gate
+        async with engine.complete("a" * 50 + "bb") as reply:
+            await gate.reached()
+            await trio.testing.wait_all_tasks_blocked()
+            reply.cancel()
+            gate.open()
+    assert "cached_tokens=50 " in caplog.messages[-1]
 
 
 async def test_a_waiting_request_leaves_at_once_even_during_a_long_step():

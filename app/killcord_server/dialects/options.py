@@ -42,7 +42,9 @@ class Options:
 
     def set(self, option: str, value: object, name: str) -> None:
         if value is not None:
-            self.values[option] = _MINUS_ONE.get(option, value) if value == -1 else value
+            self.values[option] = (
+                _MINUS_ONE.get(option, value) if isinstance(value, int) and value == -1 else value
+            )
             self.names[option] = name
 
     def set_output(self, output: Output | None, name: str) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from killcord.grammar.argument_rules import ArgumentRules
 from killcord.grammar.lark import ANY_TEXT, Rules, Unenforceable, either, literal, regex
 from killcord.parsing.formats import Format
-from killcord.parsing.parser import Expected, Start
+from killcord.parsing.parser import ReplyShape, Start
 from killcord.parsing.scanning import GAP, between_gaps
 from killcord.parsing.schemas import Schema, outline, without
 from killcord.values.errors import InvalidRequest
@@ -39,7 +39,7 @@ class Constraint:
     parallel: bool = True
 
     @classmethod
-    def of_chat(cls, expected: Expected, output: Output | None, choice: ToolChoice) -> "Constraint | None":
+    def of_chat(cls, expected: ReplyShape, output: Output | None, choice: ToolChoice) -> "Constraint | None":
         tools = tuple(Tool(tool.name, "", tool.parameters, tool.strict) for tool in expected.tools.values())
         whole = cls(output, expected.syntax.format, expected.start, tools, choice, expected.parallel)
         return whole if whole.must_call or output or any(tool.strict for tool in tools) else None

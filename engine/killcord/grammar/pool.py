@@ -21,8 +21,8 @@ _SMALL, _SMALL_AT_ONCE = Allowance(0.1, 2**24), 4
 _LARGE, _LARGE_AT_ONCE = Allowance(2, 2**27), 1
 _RUNNING = Allowance(2 * _LARGE.seconds, 2 * _LARGE.bytes)  # so that what compiled once does again
 _VOCABULARY_SIZE = 2**19  # about the characters of its pieces
-_MOST_IDLE = 16
-_MOST_IDLE_BYTES = _LARGE.bytes
+_MOST_IDLE = 8  # Each has about 7 MB of its own, however small its grammar.
+_MOST_IDLE_BYTES = 2**26
 
 
 class Grammar(NamedTuple):

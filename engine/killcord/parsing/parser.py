@@ -43,7 +43,7 @@ class Syntax:
 
 
 @dataclass(frozen=True, slots=True)
-class Expected:
+class ReplyShape:
     """What a reply to one prompt may consist of."""
 
     syntax: Syntax
@@ -62,7 +62,7 @@ class Expected:
 
 
 class Parser:
-    def __init__(self, expected: Expected, choice: int, unique: str) -> None:
+    def __init__(self, expected: ReplyShape, choice: int, unique: str) -> None:
         self.reasoning = expected.start in ("opened", "reasoning")
         self.finished_calls = 0
         self.overran = False  # it began a call that it may not make, so the turn is over

@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Any
 
 from killcord.parsing.formats import Format
-from killcord.parsing.parser import Expected, Start, Syntax
+from killcord.parsing.parser import ReplyShape, Start, Syntax
 from killcord.prompting.markers import Markers, unescape
 from killcord.prompting.turns import Turns
 from killcord.values.chat_template import ChatTemplate
@@ -20,7 +20,7 @@ class Chat:
     text: str  # in which what was typed is escaped
     history: tuple[Message, ...]  # without a last message that is to be continued
     reply_length: int  # of the text's end, which is already part of the reply
-    expected: Expected
+    expected: ReplyShape
 
 
 class Chats:
@@ -47,7 +47,7 @@ class Chats:
                 start, added = "closed", thinking.close
             elif start == "undecided" and self._reasons and not switched:
                 start, added = "closed", thinking.open + thinking.close
-        expected = Expected(
+        expected = ReplyShape(
             self._syntax,
             start,
             {tool.name: tool for tool in tools},

@@ -10,7 +10,7 @@ import numpy as np
 from killcord.backend.protocol import Embedding, Tokenizer
 from killcord.grammar.constraints import Constraint
 from killcord.parsing.formats import format_of
-from killcord.parsing.parser import Expected
+from killcord.parsing.parser import ReplyShape
 from killcord.prompting.chats import Chats
 from killcord.prompting.encoding import Encoding
 from killcord.prompting.stretches import STRETCH
@@ -34,7 +34,7 @@ class Prepared:
     prompt: Prompt
     constraint: Constraint | None = None
     reasoning_limit: ReasoningLimit | None = None
-    expected: Expected | None = None  # None if all of the reply is its answer
+    expected: ReplyShape | None = None  # None if all of the reply is its answer
     spellings: Mapping[int, bytes] = field(default_factory=dict)  # of invisible tokens that count as text
 
 
@@ -106,7 +106,7 @@ class Prompter:
             raise too_long(str(len(ids)))
         return Prompt.raw(np.array(ids, np.int32))
 
-    def _limit(self, request: ChatRequest, expected: Expected) -> ReasoningLimit | None:
+    def _limit(self, request: ChatRequest, expected: ReplyShape) -> ReasoningLimit | None:
         thinking = expected.syntax.format.thinking
         # A model that opens its reasoning although it was told not to has it closed at once.
         budget = 0 if request.wants_reasoning is False else request.reasoning_budget
@@ -115,7 +115,7 @@ class Prompter:
         closing = self.encoding.encode(thinking.close, lambda _: None, add_bos=False, after="text").ids
         return ReasoningLimit(budget, tuple(closing))
 
-    def _prompt(self, request: Request, ctx: int, now: datetime) -> tuple[Prompt, Expected | None]:
+    def _prompt(self, request: Request, ctx: int, now: datetime) -> tuple[Prompt, ReplyShape | None]:
         field = "messages" if isinstance(request, ChatRequest) else "prompt"
 
         def too_long(count: str) -> PromptTooLong:

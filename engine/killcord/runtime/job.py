@@ -1,5 +1,6 @@
-"""What trio hands to the worker, and what comes back. Nothing else passes between the two threads."""
+"""What trio hands to the worker, and what comes back."""
 
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -30,7 +31,7 @@ class Submission:
     group does not fill the queue."""
 
     backlog: deque[tuple[Accepted, int]]
-    on_update: Callable[["Job", "Update", float], None]  # called on trio, with the time of the update
+    on_update: Callable[["Delivery"], None]  # called on trio
     cancelled_at: float | None = None  # the cancel token, which the worker looks at between batches
     jobs: dict["Job", None] = field(default_factory=dict)
 
@@ -46,6 +47,9 @@ class Job:
     decode: Decode
     steps_after_cancel: int = 0
 
+    def delivery(self, update: "Update") -> "Delivery":
+        return Delivery(self.submission, self.request.index, self.choice, update, time.monotonic())
+
 
 class Admitted(NamedTuple):
     cached_tokens: int
@@ -54,6 +58,14 @@ class Admitted(NamedTuple):
 
 # News of one job. None says that it was cancelled, and is gone.
 Update = Admitted | Decoded | KillcordError | None
+
+
+class Delivery(NamedTuple):
+    submission: Submission
+    request: int  # its index
+    choice: int
+    update: Update
+    made_at: float
 
 
 def is_last(update: Update) -> bool:

@@ -7,9 +7,7 @@ import trio
 
 from killcord.backend.protocol import CROWD
 from killcord.decoding.decoder import Decoded
-from killcord.runtime.job import Job, Update, is_last
-
-_Stamped = tuple[Job, Update, float]
+from killcord.runtime.job import Delivery, Job, Update, is_last
 
 
 class Outbox:
@@ -18,14 +16,19 @@ class Outbox:
     def __init__(self, delivery_seconds: float) -> None:
         self._trio = trio.lowlevel.current_trio_token()
         self._delivery_seconds = delivery_seconds
-        self._updates: list[_Stamped] = []
+        self._updates: list[Delivery] = []
         self._urgent = False
         self._sent_at = 0.0
 
     def add(self, job: Job, update: Update) -> None:
-        self._updates.append((job, update, time.monotonic()))
-        is_first = isinstance(update, Decoded) and job.sequence.generated == len(update.tokens)
-        self._urgent |= is_first or is_last(update)
+        self._updates.append(job.delivery(update))
+        is_mid_stream = isinstance(update, Decoded) and job.sequence.generated > len(update.tokens)
+        self._urgent |= not is_mid_stream or is_last(update)
+
+    def add_failure(self, delivery: Delivery) -> None:
+        """Of a choice that never became a job."""
+        self._updates.append(delivery)
+        self._urgent = True
 
     def send_unless_next_step_fits(self, expected_seconds: float, jobs: int) -> None:
         """Tokens in mid-stream wait a little for company, and longest in a crowd. Each hand-over wakes trio
@@ -42,6 +45,6 @@ class Outbox:
                 self._trio.run_sync_soon(_deliver, updates)
 
 
-def _deliver(updates: list[_Stamped]) -> None:
-    for job, update, made_at in updates:
-        job.submission.on_update(job, update, made_at)
+def _deliver(updates: list[Delivery]) -> None:
+    for delivery in updates:
+        delivery.submission.on_update(delivery)

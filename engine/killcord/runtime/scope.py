@@ -14,7 +14,7 @@ from trio_util import AsyncValue
 
 from killcord.decoding.decoder import Decoded
 from killcord.offloading import to_the_end
-from killcord.runtime.job import Admitted, Job, Submission, Update, is_last
+from killcord.runtime.job import Admitted, Delivery, Submission, is_last
 from killcord.runtime.request_state import Inbox, RequestState
 from killcord.runtime.runtime import RELEASE_SECONDS, Runtime
 from killcord.values.errors import EngineUnavailable, KillcordError, ReplyCancelled, ReplyClosed
@@ -79,9 +79,8 @@ class RequestScope:
             await to_the_end(self._wind_up)
         finally:
             self._runtime.leave(self)
-            self._submission = (
-                None  # It refers back to us, and would keep all until the garbage collector came.
-            )
+            # These refer back to us, and would keep all until the garbage collector came.
+            self._submission = self._error = None
 
     async def _wind_up(self) -> None:
         for state in self.states:
@@ -144,17 +143,18 @@ class RequestScope:
         if self._error:
             raise self._error
 
-    def _on_update(self, job: Job, update: Update, made_at: float) -> None:
-        state = self.states[job.request.index]
+    def _on_update(self, delivery: Delivery) -> None:
+        submission, index, choice, update, made_at = delivery
+        state = self.states[index]
         if is_last(update):
             self._held.value -= 1
-        if cancelled_at := job.submission.cancelled_at:
+        if cancelled_at := submission.cancelled_at:
             if is_last(update):
                 self._runtime.tell("freed", time.monotonic() - cancelled_at)
         elif isinstance(update, Admitted):
             state.admitted, state.admitted_at = state.admitted or update, state.admitted_at or made_at
         elif isinstance(update, Decoded):
-            self._take(state, job.choice, update, made_at)
+            self._take(state, choice, update, made_at)
         elif update:
             self.fail(update, state)
 
@@ -181,7 +181,7 @@ class RequestScope:
         self._changed.unpark_all()
         if submission := self._submission:
             for job in self._runtime.worker.cancel(submission):
-                self._on_update(job, None, 0)
+                self._on_update(job.delivery(None))
             self._held.value -= len(submission.backlog)
             for state in self.states[:_LINES_AT_ONCE]:
                 self._runtime.conclude(state, outcome, cause)

@@ -13,7 +13,7 @@ from killcord.backend.protocol import Backend, Rows, StepInterrupted
 from killcord.cache.operations import Checkpoint, carry_out
 from killcord.decoding.decoder import Decoded
 from killcord.runtime.grammar_waits import Decodings, GrammarWaits
-from killcord.runtime.job import Admitted, Job, Submission, Update, failure, is_last
+from killcord.runtime.job import Admitted, Delivery, Job, Submission, Update, failure, is_last
 from killcord.runtime.outbox import Outbox
 from killcord.runtime.timeline import SlotTimeline
 from killcord.scheduling.scheduler import Plan, Scheduler
@@ -46,8 +46,8 @@ class Worker:
         self._lock = threading.Condition(threading.Lock())
         self._jobs: dict[Sequence, Job] = {}
         self._timeline = SlotTimeline()
-        self._grammar_waits = GrammarWaits()  # which only this thread touches
-        self._gone: list[Job] = []  # and has yet to hear of
+        self._grammar_waits = GrammarWaits()  # only the worker thread touches it
+        self._gone: list[Job] = []  # jobs whose grammars it has yet to give back
         self._step: _Step | None = None
         self._counts = Counter[str]()
         self._most_steps_after_cancel = 0
@@ -186,13 +186,15 @@ class Worker:
 
     def _take_late_tokens(self) -> None:
         """A job whose grammar has yet to answer has no token pending, so the steps pass it by."""
-        while self._gone:
-            self._grammar_waits.drop(self._gone.pop())
-        late = [job for job in self._grammar_waits.waiting if not job.sequence.pending]
+        late = [
+            job for job in self._grammar_waits.waiting if job.sequence.has_slot and not job.sequence.pending
+        ]
         for job, update in self._grammar_waits.resume(late, 0).items() if late else ():
             if isinstance(update, Decoded):
                 self._scheduler.commit_late(job.sequence, update.tokens)
             self._pass_on(job, update)
+        while self._gone:
+            self._grammar_waits.drop(self._gone.pop())
 
     def _prepare_memory(self, step: _Step) -> bool:
         try:
@@ -283,6 +285,10 @@ class Worker:
             submission.backlog and len(submission.jobs) < self._settings.slots and not submission.cancelled_at
         ):
             request, choice = submission.backlog.popleft()
-            job = Job(submission, request, choice, *request.begin(choice))
+            try:
+                job = Job(submission, request, choice, *request.begin(choice))
+            except Exception as error:
+                self._outbox.add_failure(Delivery(submission, request.index, choice, failure(error), 0))
+                continue
             self._jobs[job.sequence], submission.jobs[job] = job, None
             self._scheduler.admission.add(job.sequence)

@@ -7,8 +7,6 @@ from killcord.backend.protocol import BackendInfo
 from killcord.scheduling import tuning
 from killcord.scheduling.cost import Load, StepCost, Trials
 
-_SHALLOW = 512  # tokens. Deeper, half a tile is slow for a reason that says nothing of larger batches
-
 
 class Budget:
     def __init__(self, model: BackendInfo, step_seconds: float) -> None:
@@ -57,7 +55,7 @@ class Budget:
 
     def _can_try(self, size: int, load: Load, start: int, wanted: int) -> bool:
         """Whether this prompt can take a batch of half the size and then one of the whole."""
-        is_comparable = size > self._model.tile or start < _SHALLOW
+        is_comparable = size > self._model.tile or start < tuning.SHALLOW
         return is_comparable and wanted >= size and 4 * load.tokens <= size
 
     def spend(self, load: Load, start: int, seconds: float, *, streams_waited: bool) -> None:

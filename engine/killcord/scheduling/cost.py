@@ -14,7 +14,7 @@ _LARGEST_SURPRISE = 4  # a step that was suspended with its process says little 
 class Load(NamedTuple):
     """What a step's time depends on. A depth is the sum of the positions of the tokens computed."""
 
-    streams: int = 0
+    streams: int = 0  # their tokens: one each, but for those that a grammar forces
     stream_depth: float = 0
     prompt_tokens: int = 0
     prompt_depth: float = 0

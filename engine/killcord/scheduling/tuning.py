@@ -37,6 +37,8 @@ CALM_SECONDS = 5.0
 
 # Pairs of steps whose median decides between two ways, so that one disturbed step does not.
 TRIALS = 3
+# Tokens into a prompt. Deeper, half a tile is slow for a reason that says nothing of larger batches.
+SHALLOW = 512
 # Steps after which such a decision is made anew, since the load and the machine change.
 STEPS_BETWEEN_TRIALS = 512
 # Steps for which a crowd must have come or gone, since llama.cpp plans its memory anew for shortlists.

@@ -3,9 +3,9 @@
 import json
 import reprlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
-from numbers import Real
+from numbers import Integral, Real
 from types import NoneType
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
@@ -16,6 +16,7 @@ from killcord.values.errors import InvalidRequest
 
 MAX_DEPTH = 64
 MAX_VALUES = 1_000_000
+_PLAIN: Any = ((str, str.__str__), (Integral, int), (Real, float), (Mapping, dict), (Iterable, list))
 
 
 def refusal(place: str, complaint: str) -> InvalidRequest:
@@ -46,7 +47,7 @@ def check_fields(instance: object) -> None:
 
 
 def offsets(value: object, length: int, place: str) -> tuple[int, ...]:
-    if value == ():
+    if isinstance(value, tuple) and not value:
         return ()
     found: tuple[int, ...] = checked(value, tuple[Annotated[int, msgspec.Meta(ge=0)], ...], place)
     refuse(place, max(found, default=0) > length and f"must be offsets from 0 to {length}")
@@ -116,6 +117,7 @@ def _annotated(cls: type) -> list[tuple[str, Any, object]]:
 def _plain(value: object) -> object:
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
-    if isinstance(value, Mapping):
-        return dict(value)
+    for kind, plain in _PLAIN:
+        if isinstance(value, kind):
+            return plain(value)
     raise TypeError(f"it is a {type(value).__name__}")

@@ -51,9 +51,9 @@ class Request:
     def __post_init__(self) -> None:
         check_fields(self)
         stop = [self.stop] if isinstance(self.stop, str) else self.stop
-        self._set("stop", checked(stop, _Stops, "stop") if stop not in (None, ()) else ())
+        self._set("stop", checked(stop, _Stops | None, "stop") or ())
         refuse("stop", not_text("".join(self.stop)))
-        self._set("logit_bias", checked(self.logit_bias, _Biases, "logit_bias") if self.logit_bias else {})
+        self._set("logit_bias", checked(self.logit_bias, _Biases | None, "logit_bias") or {})
         self._set("output", read_output(self.output))
 
     def _set(self, name: str, value: object) -> None:
