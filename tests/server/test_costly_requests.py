@@ -1,5 +1,6 @@
 """Requests inside the limits that cost much outside the model: each is served or refused, and can be left."""
 
+import gc
 import json
 import re
 import signal
@@ -14,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dialects.scripts import call, tool_backend
-from killcord import InvalidRequest
+from killcord import ChatRequest, InvalidRequest
 from killcord.testing import ScriptedBackend
 from killcord_server.dialects.encoding import LazyList, json_parts
 from killcord_server.http import json_limits
@@ -255,3 +256,30 @@ async def test_loading_a_model_has_its_deadline():
         assert (
             await server.http.post("/models/load", json={"model": "other"}, headers=headers)
         ).status_code == 504
+
+
+@pytest.mark.parametrize("ending", ["hang-up", "refusal", "deadline"])
+async def test_what_was_made_of_a_body_does_not_wait_for_the_garbage_collector(ending):
+    def requests():
+        return sum(isinstance(one, ChatRequest) for one in gc.get_objects())
+
+    async with serving(ScriptedBackend()) as server:
+        gc.collect()
+        before = requests()
+        gc.disable()
+        try:
+            if ending == "hang-up":
+                client = await Leaver.send(server.port, "fin", "/v1/messages/count_tokens", LONG_CHAT)
+                await until(lambda: requests() > before)
+                await client.leave()
+            elif ending == "refusal":
+                assert (
+                    await server.http.post(CHAT, json={"messages": user("word " * 50_000)})
+                ).status_code == 400
+            else:
+                await server.http.post(
+                    "/v1/messages/count_tokens", json=LONG_CHAT, headers={"X-Request-Timeout": "0.5"}
+                )
+            await until(lambda: requests() == before)
+        finally:
+            gc.enable()

@@ -9,7 +9,10 @@ from support.soak import QUICK, soak
 
 def test_a_thousand_hang_ups_of_all_kinds_leave_nothing_behind():
     with server_process(*SCRIPTED, "babbles") as (_, url):
-        _, before, after = soak(url, warm_up=1500, hangups=1000, threads=100, **QUICK)
+        # At a rate that a slow machine keeps up with, or most would leave before they reach the engine.
+        _, before, after = soak(
+            url, warm_up=1500, hangups=1000, threads=100, **QUICK | {"rate": 150, "burst": 10}
+        )
     assert after["totals"]["cancelled"] - before["totals"]["cancelled"] > 500
 
 

@@ -41,6 +41,14 @@ class Exchange(TrioASGIHTTPConnection):
         self._budget = budget
 
     async def __call__(self, receive: ASGIReceiveCallable, send: ASGISendCallable) -> None:
+        # hypercorn keeps a group of cancellations in a cycle, and with it all that the request had made.
+        try:
+            await self._run(receive, send)
+        except* trio.Cancelled:
+            pass
+        await trio.lowlevel.checkpoint_if_cancelled()
+
+    async def _run(self, receive: ASGIReceiveCallable, send: ASGISendCallable) -> None:
         # Quart fails on a target with an empty path or a malformed host, outside any error handler.
         self.scope["path"] = "/" + _BEFORE_PATH.sub("", self.scope["path"])
         incoming = self._create_request_from_scope(send)
