@@ -68,11 +68,11 @@ class ProgressDisplay:
 
 
 def announce(name: str, info: EngineInfo, others: Sequence[str], urls: Sequence[str]) -> None:
-    checkpoints = f", {info.checkpoint_bytes >> 20} MiB for checkpoints" if info.checkpoint_bytes else ""
+    ram = f", {info.cache_bytes >> 20} MiB of RAM for the cache" if info.cache_bytes else ""
     lines = [
         f"{name}: {info.description}",
         f"{info.slots} slots, a queue of {info.queue}, up to {info.ctx} tokens a request, "
-        f"a pool of {info.kv_tokens} tokens{checkpoints}",
+        f"a pool of {info.kv_tokens} tokens{ram}",
         *(f"{other}: loaded on first use" for other in others),
         f"Serving on {' and '.join(urls)} (OpenAI base URL: {urls[0]}/v1)",
     ]

@@ -92,4 +92,4 @@ def _flag(name: str, kind: Any, default: object, meta: Meta) -> _Flag:
         return _Flag(f"no_{name}", bool, False, opposite, lambda given: not given)
     if meta.extra and meta.extra["from_file"]:
         return _Flag(name, Path | None, None, meta, lambda path: path and read_text(path))
-    return _Flag(name, kind, default, meta)
+    return _Flag(name, get_args(kind)[0] | None if default is None else kind, default, meta)

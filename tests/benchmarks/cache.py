@@ -32,7 +32,9 @@ def bookkeeping(needs_checkpoints, shared):
     chance = np.random.default_rng(0)
     settings = killcord.Settings(checkpoint_bytes=2**30)
     model = ScriptedBackend().load(settings, None).info
-    cache = PrefixCache(replace(model, kv_tokens=2**25, needs_checkpoints=needs_checkpoints), settings)
+    cache = PrefixCache(
+        replace(model, kv_tokens=2**25, needs_checkpoints=needs_checkpoints), settings, lambda *_: 1
+    )
 
     def serve(tokens, arrival):
         starts = tuple(range(0, len(tokens), TURN))
@@ -43,7 +45,7 @@ def bookkeeping(needs_checkpoints, shared):
         cache.match(sequence)  # the scheduler asks on arrival, and again at its turn
         match = cache.match(sequence)
         assert cache.fits([], (sequence, match))
-        sequence.admit(match.length, cache.start(sequence, match))
+        sequence.admit(match.shared, match.length, cache.start(sequence, match))
         while sequence.pending:
             sequence.computed = min(cache.next_stop(sequence), sequence.length)
             cache.advance(sequence)

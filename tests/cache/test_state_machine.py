@@ -1,6 +1,6 @@
-"""Any order of submit, step, cancel, evict and pause, on each kind of memory."""
+"""Any order of submit, step, cancel, evict, pause, damage and restart, on each kind of memory."""
 
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import replace
 from itertools import pairwise
 
@@ -19,6 +19,7 @@ from hypothesis.stateful import (
 
 from killcord import Settings
 from killcord.backend.protocol import MOST_FILLERS, Chunk
+from killcord.cache.blocks import DiskNews
 from killcord.cache.checkpoints import KEPT_LANDMARKS
 from killcord.cache.operations import carry_out
 from killcord.scheduling.scheduler import Scheduler
@@ -26,13 +27,46 @@ from killcord.testing import ScriptedBackend
 from killcord.testing.memory import STATE_BYTES
 from killcord.values.sequence import Prompt, Sequence
 
-POOL, SLOTS, STEP = 300, 3, 40
+POOL, SLOTS, STEP, BLOCK = 300, 3, 40, 32
 # Few different turns, some of which begin alike, so that prompts share prefixes and part in mid-turn.
 TURNS = st.tuples(st.integers(1, 2), st.sampled_from([3, 20, 50]), st.integers(1, 2))
 
 
 def loaded(kind, ids):
     return ScriptedBackend(memory=kind, sequence_ids=ids).load(Settings(slots=SLOTS, kv_tokens=POOL), None)
+
+
+class SlowDisk:
+    """Does what it was asked only when told to."""
+
+    bytes_used, is_behind = 0, False
+
+    def __init__(self):
+        self.files, self.asked, self.told = {}, deque(), deque()
+
+    def found(self):
+        return [replace(block, data=None, on_disk=True, on_its_way=False) for block, _ in self.files.values()]
+
+    def write(self, block, data):
+        assert block.may_persist
+        self.asked.append(lambda: self.files.update({block.key: (block, data)}))
+
+    def read(self, block):
+        self.asked.append(lambda: self.told.append(DiskNews(block.key, self.files.get(block.key, (0, None))[1], 1)))
+
+    def touch(self, blocks):
+        pass
+
+    def delete(self, block):
+        self.asked.append(lambda: self.files.pop(block.key, None))
+
+    def news(self):
+        while self.told:
+            yield self.told.popleft()
+
+    def work(self, count):
+        for _ in range(min(count, len(self.asked))):
+            self.asked.popleft()()
 
 
 class Machine(RuleBasedStateMachine):
@@ -43,8 +77,12 @@ class Machine(RuleBasedStateMachine):
         self.uncached = loaded(kind, 4)
         self.history = [((), ())]  # the tokens and turn starts of every request so far
 
-    @initialize(ids=st.sampled_from([4, 6, 30]), checkpoints=st.sampled_from([0, 2, 7, 100]))
-    def start(self, ids, checkpoints):
+    @initialize(ids=st.sampled_from([4, 6, 30]), checkpoints=st.sampled_from([0, 2, 7, 100]), disk=st.booleans())
+    def start(self, ids, checkpoints, disk):
+        self.sizes, self.disk = (ids, checkpoints), SlowDisk() if disk else None
+        self.open(*self.sizes)
+
+    def open(self, ids, checkpoints):
         self.backend = loaded(self.kind, ids + MOST_FILLERS)
         model = replace(
             self.backend.info,
@@ -54,12 +92,12 @@ class Machine(RuleBasedStateMachine):
             filler_ids=range(ids, ids + MOST_FILLERS),
         )
         settings = Settings(slots=SLOTS, checkpoint_step=STEP, checkpoint_bytes=checkpoints * STATE_BYTES)
-        self.scheduler = Scheduler(model, settings)
+        self.scheduler = Scheduler(model, settings, self.disk)
         self.cache, self.admission = self.scheduler.cache, self.scheduler.admission
         if self.cache.checkpoints:
             make = self.cache._checkpoint
-            self.cache._checkpoint = lambda entry, landmark: (
-                make(entry, landmark),
+            self.cache._checkpoint = lambda sequence, entry, landmark: (
+                make(sequence, entry, landmark),
                 self.check_spacing(entry),
             )
 
@@ -83,19 +121,24 @@ class Machine(RuleBasedStateMachine):
         starts = tuple(start for start in starts if start < len(tokens))
         hints = tuple(data.draw(st.lists(st.integers(0, len(tokens) - 1), max_size=1)))
         prompt = Prompt(tokens, max(0, len(tokens) - 3), starts, max(starts, default=0), hints)
-        namespace = data.draw(st.sampled_from(["", "", "", "other"]))
+        namespace = data.draw(st.sampled_from(["", "", "", "other", "private"]))
         for _ in range(copies):
-            self.admission.add(Sequence(prompt, new, namespace, repeatable=new == 5))
+            self.admission.add(Sequence(prompt, new, namespace, namespace == "private", repeatable=new == 5))
         self.history.append((tokens.tolist(), starts))
 
     @rule(count=st.sampled_from([1, 3, 25]))
     def step(self, count):
         for _ in range(count):
             plan = self.scheduler.plan()
-            assert plan.work or not self.live()
             carry_out(plan.operations, self.backend, self.cache.saved)
-            if not plan.work:
+            on_disk = self.disk and self.disk.asked
+            assert plan.work or plan.operations or on_disk or not self.live()
+            if on_disk:
+                self.disk.work(1)
+            elif not (plan.work or plan.operations):
                 return
+            if not plan.work:
+                continue
             logits = self.backend.step(plan.chunks)[: -len(plan.fillers) if plan.fillers else None]
             rows = dict(
                 zip([sequence for sequence, its in plan.work.items() if its.outputs], logits, strict=True)
@@ -125,6 +168,20 @@ class Machine(RuleBasedStateMachine):
     @rule(share=st.sampled_from([0.3, 1]))
     def evict(self, share):
         self.cache.make_room(int(share * (POOL - self.cache.status().running_tokens)))
+
+    @precondition(lambda self: self.disk and self.disk.files)
+    @rule(data=st.data(), unnoticed=st.booleans())
+    def lose_a_file(self, data, unnoticed):
+        del self.disk.files[key := data.draw(st.sampled_from(list(self.disk.files)))]
+        self.disk.told += [] if unnoticed else [DiskNews(key)]
+
+    @precondition(lambda self: self.disk and self.disk.files)
+    @rule()
+    def crash_and_restart(self):
+        self.seen.update(self.cache.counts)
+        self.disk.asked.clear()
+        self.disk.told.clear()
+        self.open(*self.sizes)
 
     def live(self):
         return self.admission.running + self.admission.waiting
@@ -162,7 +219,11 @@ class Machine(RuleBasedStateMachine):
         placed = [
             (node, checkpoint) for node in cache.tree.nodes() for checkpoint in node.checkpoints.values()
         ]
-        assert status.checkpoint_bytes == len(placed) * STATE_BYTES <= cache.checkpoint_bytes
+        assert status.checkpoint_bytes == len(placed) * STATE_BYTES
+        assert status.ram_bytes == sum(len(block.data or b"") for block in cache.store.by_key.values())
+        assert status.checkpoint_bytes + status.ram_bytes <= cache.budget
+        if not any(sequence.is_private for sequence in self.live()):
+            assert all(block.may_persist for block in cache.store.by_key.values())
         for node, checkpoint in placed:
             assert node.start < checkpoint.position <= node.end
             assert any(entry.held >= checkpoint.position for entry in node.entries)
@@ -187,9 +248,11 @@ class Machine(RuleBasedStateMachine):
             self.seen.update(self.cache.counts)
 
 
-@pytest.mark.parametrize("kind", ["attention", "window", "recurrent"])
+@pytest.mark.parametrize("kind", ["attention", "window", "recurrent", "unforkable"])
 def test_output_equals_an_uncached_run_and_the_books_add_up(kind, monkeypatch):
     monkeypatch.setattr("killcord.scheduling.tuning.MOST_FOREIGN_CELLS", POOL // 5)
+    for module in ("blocks", "tiers", "prefixes"):
+        monkeypatch.setattr(f"killcord.cache.{module}.BLOCK", BLOCK)
     seen = Counter()
     run_state_machine_as_test(
         lambda: Machine(kind, seen), settings=settings(max_examples=60, stateful_step_count=40)
@@ -197,4 +260,5 @@ def test_output_equals_an_uncached_run_and_the_books_add_up(kind, monkeypatch):
     assert seen["cached_tokens"] > 1000
     assert seen["pauses"] > 10
     assert seen["fillers"] > 10
-    assert (min(seen["checkpoints_restored"], seen["checkpoints_evicted"]) > 10) == (kind != "attention")
+    assert (min(seen["checkpoints_restored"], seen["checkpoints_evicted"]) > 10) == (kind in ("window", "recurrent"))
+    assert min(seen["ram_tokens"], seen["disk_tokens"]) > 200, seen

@@ -168,7 +168,7 @@ class Rig:
         request = ChatRequest([QUESTION], **options)
         ready = prepared(self.prompter, request)
         sequence = Sequence(ready.prompt, 10_000)
-        sequence.admit(0, CacheReport("cold", 0, None))
+        sequence.admit(0, 0, CacheReport("cold", 0, None))
         assembler = Assembler(request, ready, "u", 0, self.tokenizer, sequence)
         sampler = Sampler(request, Sampling(temperature=0), 0, ())
         decoder = Decoder(sequence, sampler, None, assembler, ready.reasoning_limit, (), "max_tokens")

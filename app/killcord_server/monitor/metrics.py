@@ -20,11 +20,15 @@ _GAUGES = {
     "kv_cached_tokens": "Pool cells that only finished sequences hold",
     "checkpoints": "Checkpoints that are kept",
     "checkpoint_bytes": "Their size",
+    "cache_ram_bytes": "What has been copied from the pool to RAM",
+    "cache_disk_bytes": "The size of the cache's folder",
 }
 _COUNTERS = {
     "steps": "Batches computed",
     "prompt_tokens": "Prompt tokens computed",
     "cached_tokens": "Prompt tokens taken from the cache",
+    "ram_tokens": "Those that were restored from RAM",
+    "disk_tokens": "Those that were restored from the disk",
     "generated_tokens": "Tokens generated",
     "abandoned_tokens": "Tokens in steps that were running when their request was cancelled",
     "drafted_tokens": "Guessed tokens that were computed ahead",
@@ -120,4 +124,6 @@ def _gauges(engine: Engine | None) -> dict[str, int]:
         "kv_cached_tokens": status.cache.cached_tokens,
         "checkpoints": status.cache.checkpoints,
         "checkpoint_bytes": status.cache.checkpoint_bytes,
+        "cache_ram_bytes": status.cache.ram_bytes,
+        "cache_disk_bytes": status.cache.disk_bytes,
     }

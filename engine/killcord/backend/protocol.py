@@ -76,6 +76,7 @@ class BackendInfo:
     spare_bytes: int  # of the machine's memory, with the model loaded
     chat_template: str | None
     guessed_token_seconds: float  # what a prompt token costs, until steps have been timed
+    can_export: bool = False  # its memory can be copied out and back
     tile: int = 1  # in smaller batches, attention takes a slower way
     embedding: Embedding | None = None
     mixing_is_dear: bool = False  # in a batch of unequal chunks, every token passes the cells of all
@@ -139,7 +140,19 @@ class Backend(Protocol):
         """
 
     def save(self, sequence_id: int) -> bytes:
-        """What cannot be rolled back of a sequence. Only for a model that needs checkpoints."""
+        """What cannot be rolled back of a sequence. Where forks are impossible, that is all of it."""
+
+    def restore(self, sequence_id: int, state: bytes) -> None:
+        """Put what `save` gave into a sequence that has the cells which that did not include."""
+
+    def export_cells(self, sequence_id: int, start: int, end: int) -> bytes:
+        """A copy of these cells, without any state. The sequence must be one that only keeps cells."""
+
+    def import_cells(self, sequence_id: int, cells: bytes, end: int) -> None:
+        """Append those up to `end` to a sequence that ends where they start. All must fit for a moment."""
+
+    def identity(self) -> bytes:
+        """Equal only for backends that can take each other's cells and states. It may read files."""
 
     def cut(self, sequence_id: int, length: int) -> None:
         """Drop a sequence's tail. Only for a model with a `draft_batch`."""

@@ -26,11 +26,10 @@ Placed = tuple[Node, Checkpoint]
 
 
 class Checkpoints:
-    def __init__(self, tree: Tree, step: int, budget: int, counts: Counter[str]) -> None:
+    def __init__(self, tree: Tree, step: int, counts: Counter[str]) -> None:
         self.bytes = 0
         self._tree = tree
         self._step = step
-        self._budget = budget
         self._counts = counts
 
     def along(self, entry: Entry, limit: int) -> list[Placed]:
@@ -113,10 +112,8 @@ class Checkpoints:
         if not checkpoint.evicted:
             self.bytes += len(state)
 
-    def over_budget(self, now: int) -> Placed | None:
+    def least_useful(self, now: int) -> Placed:
         """The one to evict next: that which saves the fewest tokens for the time since it was of use."""
-        if self.bytes <= self._budget:
-            return None
         worth: dict[Placed, float] = {}
         latest: dict[Node | None, int] = {None: 0}
         for node in self._tree.nodes():

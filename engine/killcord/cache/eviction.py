@@ -2,6 +2,7 @@
 
 import heapq
 from collections import deque
+from collections.abc import Callable
 
 from killcord.cache.checkpoints import Checkpoints, Placed
 from killcord.cache.ledger import Ledger
@@ -12,7 +13,14 @@ _SMALLEST_TRIM = 256  # so that a full pool is not trimmed in every step
 
 
 class IdleEntries:
-    def __init__(self, tree: Tree, ledger: Ledger, checkpoints: Checkpoints | None) -> None:
+    def __init__(
+        self,
+        tree: Tree,
+        ledger: Ledger,
+        checkpoints: Checkpoints | None,
+        before_cut: Callable[[Entry, int], None],
+    ) -> None:
+        self._before_cut = before_cut
         self.parked: dict[Entry, None] = {}
         self._evicted = deque[Entry]()
         self._tree = tree
@@ -74,6 +82,7 @@ class IdleEntries:
             length = checkpoint.position if checkpoint else 0
         if length == entry.held:
             return
+        self._before_cut(entry, length)
         if length:
             self._refork(entry, length)
             return
@@ -91,7 +100,7 @@ class IdleEntries:
     def _release(self, entry: Entry) -> None:
         self._ledger.close(entry.sequence_id)
         self.parked.pop(entry, None)
-        entry.state = "evicted"
+        entry.state, entry.line = "evicted", None
         self._hold(entry, 0)
 
     def _hold(self, entry: Entry, length: int) -> None:

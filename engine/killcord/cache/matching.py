@@ -1,9 +1,10 @@
 """What the cache can do for a sequence that is about to start, and why no more."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from killcord.cache.checkpoints import NEAR, Checkpoints
 from killcord.cache.operations import Checkpoint
+from killcord.cache.tiers import Stored
 from killcord.cache.tree import Entry
 from killcord.values.events import CacheMatch, CacheReport
 from killcord.values.sequence import Prompt
@@ -11,19 +12,30 @@ from killcord.values.sequence import Prompt
 
 @dataclass(frozen=True, slots=True)
 class Match:
-    """`length` tokens can be had from `source` now. If `leader` is about to compute more, it pays to wait."""
+    """`length` tokens need not be computed. If `leader` is about to compute more, it pays to wait."""
 
     overlaps: dict[Entry, int]
     length: int
     source: Entry | None
+    cells: int  # that `source` has. Without a checkpoint at their end, not all are of use.
     checkpoint: Checkpoint | None
     leader: Entry | None
     promised: int
+    stored: Stored | None = None
+
+    def with_stored(self, stored: Stored) -> "Match":
+        return replace(self, length=stored.end, checkpoint=None, leader=None, stored=stored)
+
+    @property
+    def shared(self) -> int:
+        """Of the `length`, those that come from `source`."""
+        return self.stored.start if self.stored else self.length
 
     @property
     def known(self) -> int:
         """The most of it that was ever computed."""
-        return max((min(shared, other.reached) for other, shared in self.overlaps.items()), default=0)
+        reached = (min(shared, other.reached) for other, shared in self.overlaps.items())
+        return max([self.stored.known if self.stored else 0, *reached])
 
 
 def best_match(
@@ -50,21 +62,18 @@ def best_match(
     # A few tokens are not worth a wait, unless they are all there is: then a crowd of twins is waiting.
     if leader and promised - usable < (1 if overlaps[leader] >= length else NEAR):
         leader = None
-    return Match(overlaps, usable, source if usable else None, checkpoint, leader, promised)
+    return Match(overlaps, usable, source, best[0], checkpoint, leader, promised)
 
 
 def explain(match: Match, prompt: Prompt, step: int) -> tuple[CacheReport, bool]:
     """The report, and whether the prompt branched off the middle of a known one."""
-    known = match.known
-    held = max((min(shared, other.held) for other, shared in match.overlaps.items()), default=0)
+    known, stored = match.known, match.stored
+    held = max([stored.known if stored else 0, *(min(n, other.held) for other, n in match.overlaps.items())])
     closest = [other for other, shared in match.overlaps.items() if min(shared, other.reached) == known]
     # Clients often replay a reply a little altered, so a branch inside one counts only if it is far in.
     in_prompt = all(known < other.reply_start for other in closest)
-    branched = (
-        known > 0
-        and all(known < other.reached for other in closest)
-        and (in_prompt or known - match.length >= step)
-    )
+    at_an_end = any(other.reached == known for other in closest) or bool(stored and stored.is_extended)
+    branched = known > 0 and not at_an_end and (in_prompt or known - match.length >= step)
 
     kind: CacheMatch
     if not known:
@@ -74,6 +83,7 @@ def explain(match: Match, prompt: Prompt, step: int) -> tuple[CacheReport, bool]
     elif known == len(prompt.tokens):
         kind = "whole"
     else:
-        kind = "extended" if any(other.reached == known for other in closest) else "diverged"
+        kind = "extended" if at_an_end else "diverged"
     token = held if kind == "evicted" else known
-    return CacheReport(kind, token, prompt.message_at(token)), branched
+    tier = stored.tier if stored else "pool"
+    return CacheReport(kind, token, prompt.message_at(token), tier if match.length else None), branched

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from killcord.backend.protocol import Backend
+from killcord.cache.blocks import Block
 
 
 @dataclass(eq=False, slots=True)
@@ -44,11 +45,36 @@ class Clear(NamedTuple):
     pass
 
 
-Operation = Save | Fork | Forget | Cut | Clear
+class Export(NamedTuple):
+    sequence_id: int
+    block: Block
+
+
+class Keep(NamedTuple):
+    """A checkpoint's state becomes a block."""
+
+    checkpoint: Checkpoint
+    block: Block
+
+
+class Import(NamedTuple):
+    """Of cells that reach to `stored_end`, those up to `end` are appended."""
+
+    sequence_id: int
+    data: bytes
+    end: int
+    stored_end: int
+
+
+class Restore(Import):
+    """The same for a state."""
+
+
+Operation = Save | Fork | Forget | Cut | Clear | Export | Keep | Import
 
 
 def carry_out(
-    operations: Iterable[Operation], backend: Backend, on_saved: Callable[[Checkpoint, bytes], None]
+    operations: Iterable[Operation], backend: Backend, on_saved: Callable[[Checkpoint | Block, bytes], None]
 ) -> None:
     for operation in operations:
         match operation:
@@ -62,3 +88,14 @@ def carry_out(
                 backend.cut(sequence_id, length)
             case Clear():
                 backend.clear()
+            case Export(sequence_id, block) if block.is_state:
+                on_saved(block, backend.save(sequence_id))
+            case Export(sequence_id, block):
+                on_saved(block, backend.export_cells(sequence_id, block.start, block.end))
+            case Keep(checkpoint, block):
+                assert checkpoint.state
+                on_saved(block, checkpoint.state)
+            case Restore(sequence_id, state):
+                backend.restore(sequence_id, state)
+            case Import(sequence_id, cells, end):
+                backend.import_cells(sequence_id, cells, end)

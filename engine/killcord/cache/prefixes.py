@@ -4,18 +4,21 @@ Between calls:
 - every running or parked entry has one id, and at least one id is free;
 - the ledger's cells are exactly those of these entries;
 - a parked entry of a model with checkpoints ends at one;
-- the checkpoints' bytes are within the budget.
+- the checkpoints and the blocks in RAM are together within the budget.
 """
 
-from collections import Counter
-from collections.abc import Collection, Hashable, Iterable
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from killcord.backend.protocol import BackendInfo
+from killcord.cache.blocks import BLOCK, Block, BlockStore, Disk, Line
 from killcord.cache.checkpoints import Checkpoints
 from killcord.cache.eviction import IdleEntries
 from killcord.cache.ledger import Ledger
 from killcord.cache.matching import Match, best_match, explain
-from killcord.cache.operations import Checkpoint, Clear, Cut, Forget, Operation, Save
+from killcord.cache.operations import Checkpoint, Clear, Cut, Forget, Import, Operation, Save
+from killcord.cache.tiers import Tiers
 from killcord.cache.tree import Entry, Tree
 from killcord.values.events import CacheReport
 from killcord.values.sequence import Sequence
@@ -24,15 +27,27 @@ from killcord.values.status import CacheStatus
 
 _MOST_BYTES = 8 * 2**30
 _WORTH_REUSING = 64  # a known prefix this long that is computed from its start is a full recomputation
+_EVICTION_SHARES = 6  # times a step's usual copying, that an eviction may add while there are streams
+_FEW_IDS = 2
 
 
 class PrefixCache:
-    def __init__(self, model: BackendInfo, settings: Settings) -> None:
+    def __init__(
+        self,
+        model: BackendInfo,
+        settings: Settings,
+        forecast: Callable[[int, int], float],
+        disk: Disk | None = None,
+    ) -> None:
+        """`forecast` is the time to compute so many tokens from a position on."""
         self.model = model
-        self._step = settings.checkpoint_step
         budget = settings.checkpoint_bytes
-        self.checkpoint_bytes = min(model.spare_bytes // 4, _MOST_BYTES) if budget is None else budget
+        self.budget = min(model.spare_bytes // 4, _MOST_BYTES) if budget is None else budget
         self.counts = Counter[str]()
+        self._settings = settings
+        self._forecast = forecast
+        self._disk = disk
+        self._has_tiers = model.can_export and self.budget > 0
         self._now = 0  # counts admissions, which is all the time that eviction needs
         self._empty()
 
@@ -41,10 +56,13 @@ class PrefixCache:
         self.ledger = Ledger(self.model.kv_tokens, self.model.sequence_ids)
         self.checkpoints = None
         if self.model.needs_checkpoints and self.model.can_fork:
-            self.checkpoints = Checkpoints(self.tree, self._step, self.checkpoint_bytes, self.counts)
-        self.idle = IdleEntries(self.tree, self.ledger, self.checkpoints)
+            self.checkpoints = Checkpoints(self.tree, self._settings.checkpoint_step, self.counts)
+        self.store = BlockStore(self._disk, self._room_for_blocks)
+        self.tiers = Tiers(self.model, self.store, self._forecast, self._settings.step_seconds / 2)
+        self.idle = IdleEntries(self.tree, self.ledger, self.checkpoints, self._save_evicted)
         self._entries: dict[Sequence, Entry] = {}
         self._running: dict[Entry, Sequence] = {}
+        self._restores: dict[Sequence, deque[Import]] = {}
 
     def clear(self) -> None:
         """Start over, when the backend's memory is not what the ledger says. No sequence stays known."""
@@ -64,7 +82,13 @@ class PrefixCache:
 
     def match(self, sequence: Sequence) -> Match:
         entry = self._entries[sequence]
-        return best_match(entry, sequence.length, self.tree.overlaps(entry), self.checkpoints)
+        match = best_match(entry, sequence.length, self.tree.overlaps(entry), self.checkpoints)
+        if not self.store.by_key:
+            return match
+        line = entry.line = entry.line or Line(sequence)
+        beyond = match.promised if match.leader else match.length
+        stored = self.tiers.find(line, sequence.length - 1, match.cells, beyond, self._room_for_blocks())
+        return match.with_stored(stored) if stored else match
 
     def leader_of(self, match: Match) -> Sequence | None:
         return self._running[match.leader] if match.leader else None
@@ -75,8 +99,15 @@ class PrefixCache:
         """Whether all that these sequences want would fit, with everything else evicted."""
         room = self.model.kv_tokens - spare
         pending = {sequence: sequence.pending for sequence in running}
+        for sequence in pending.keys() & self._restores.keys():
+            pending[sequence] = (
+                max(sequence.length, *(it.stored_end for it in self._restores[sequence])) - sequence.computed
+            )
         if newcomer:
-            pending[newcomer[0]] = newcomer[0].length - newcomer[1].length
+            sequence, match = newcomer
+            pending[sequence] = (
+                max(sequence.length, match.stored.furthest if match.stored else 0) - match.shared
+            )
         wanted, window = sum(pending.values()), self.model.window
         # Window layers have a pool of their own, in which nothing is shared.
         if window and sum(min(sequence.length, window + more) for sequence, more in pending.items()) > room:
@@ -84,35 +115,81 @@ class PrefixCache:
         if self.ledger.used + wanted <= room:
             return True
         prefixes = {self.id_of(sequence): sequence.computed for sequence in running}
-        if newcomer and (source := newcomer[1].source):
-            prefixes.setdefault(source.sequence_id, newcomer[1].length)
+        if newcomer and (source := newcomer[1].source) and newcomer[1].shared:
+            prefixes.setdefault(source.sequence_id, newcomer[1].shared)
         return self.ledger.union(prefixes) + wanted <= room
 
     def start(self, sequence: Sequence, match: Match) -> CacheReport:
+        """The sequence has `match.shared` tokens now, and `restore` brings it to `match.length`."""
         self._now += 1
         entry = self._entries[sequence]
-        source = match.source.sequence_id if match.source else None
-        entry.sequence_id = self.ledger.open(source, match.length, match.checkpoint)
+        source = match.source.sequence_id if match.source and match.shared else None
+        entry.sequence_id = self.ledger.open(source, match.shared, match.checkpoint)
         entry.state = "running"
-        entry.held = entry.reached = match.length
+        entry.held = entry.reached = match.shared
         self._running[entry] = sequence
+        entry.line = None
+        if match.stored:
+            self._restores[sequence] = match.stored.operations(entry.sequence_id)
 
-        report, branched = explain(match, sequence.prompt, self._step)
-        known = match.known
+        report, branched = explain(match, sequence.prompt, self._settings.checkpoint_step)
         if sequence.state == "waiting":
-            self.counts.update(
-                cached_tokens=match.length, full_recomputations=not match.length and known >= _WORTH_REUSING
-            )
+            is_lost = not match.length and match.known >= _WORTH_REUSING
+            self.counts.update(cached_tokens=match.length, full_recomputations=is_lost)
+            self.counts[f"{report.tier}_tokens"] += match.length - match.shared
         if match.checkpoint:
             match.checkpoint.used_at = self._now
             self.counts["checkpoints_restored"] += 1
         if self.checkpoints:
-            branch = min(known, sequence.length - 1) if branched else None
+            branch = min(match.known, sequence.length - 1) if branched else None
             self.checkpoints.choose_stops(entry, sequence.prompt, branch, self._now)
             for shared in sorted({n for other, n in match.overlaps.items() if other.state == "waiting"}):
                 self.checkpoints.want_branch(entry, min(shared, sequence.length - 1), self._now)
-        self.idle.make_room(0, self._now)
+            if match.stored:
+                entry.stops.setdefault(match.length, False)
+        elif self._has_tiers and not self.model.can_fork and not sequence.is_private:
+            entry.stops = {at: False for at in [sequence.prompt.reply_start] if at > match.length}
+        self.make_room(0)
         return report
+
+    def restore(self) -> Iterator[tuple[Sequence, int]]:
+        """Copy a step's worth into the pool. Gives each sequence that has gained, and how far it is now."""
+        for _ in range(self.tiers.blocks_a_step if self._restores else 0):
+            if not self._restores:
+                return
+            sequence, operations = min(self._restores.items(), key=lambda item: len(item[1]))
+            entry, operation = self._entries[sequence], operations.popleft()
+            self.make_room(operation.stored_end - entry.held)
+            self.ledger.operations.append(operation)
+            self.ledger.grow(entry.sequence_id, operation.end - entry.held)
+            entry.held = entry.reached = operation.end
+            yield sequence, entry.held
+            if not operations:
+                del self._restores[sequence]
+                self.advance(sequence)
+
+    def save_ahead(self) -> None:
+        """Copy a step's worth of the parked entries: all for the disk, or else those that may soon have to
+        give up their id, and are too long to be copied then."""
+        if self._disk.is_behind if self._disk else len(self.ledger.free_ids) > _FEW_IDS:
+            return
+        blocks, has_room = self.tiers.blocks_a_step, 2 * self.store.ram_bytes < self._room_for_blocks()
+        for entry in self.idle.parked:
+            if entry.is_unsaved and (
+                self._disk or (has_room and entry.held > _EVICTION_SHARES * blocks * BLOCK)
+            ):
+                entry.is_unsaved = not self._save(entry, 0, blocks)
+                if self.ledger.operations:
+                    return
+
+    def hear_from_disk(self) -> None:
+        if self._disk:
+            self.tiers.hear_from_disk()
+            self._keep_to_budget()
+
+    @property
+    def has_unsaved(self) -> bool:
+        return bool(self._disk) and any(entry.is_unsaved for entry in self.idle.parked)
 
     def id_of(self, sequence: Sequence) -> int:
         return self._entries[sequence].sequence_id
@@ -122,6 +199,8 @@ class PrefixCache:
 
     def next_stop(self, sequence: Sequence) -> int:
         """A chunk must end here at the latest, since state can be saved only between steps."""
+        if sequence in self._restores:
+            return sequence.computed
         return min(self._entries[sequence].stops, default=sequence.length)
 
     def make_room(self, cells: int) -> None:
@@ -138,28 +217,36 @@ class PrefixCache:
             landmark = entry.stops.get(entry.held)
             entry.stops = {stop: kind for stop, kind in entry.stops.items() if stop > entry.held}
             if landmark is not None:
-                self._checkpoint(entry, landmark)
+                self._checkpoint(sequence, entry, landmark)
 
-    def leave(self, sequence: Sequence, *, keep: bool = True) -> None:
+    def leave(self, sequence: Sequence, *, keep: bool = True, resumes: bool = False) -> None:
         """What the sequence has computed stays for others, unless it cannot be trusted."""
         entry = self._entries.pop(sequence)
         if self._running.pop(entry, None) is None:
             self.tree.remove(entry)
-        elif keep and entry.held and self.model.can_fork:
-            self.tree.extend(entry, sequence.tokens)
+            return
+        lacks_state = self._restores.pop(sequence, None) and self.model.needs_checkpoints
+        keep = keep and bool(entry.held) and not lacks_state
+        if keep and (self.model.can_fork or resumes or sequence.state == "prefill"):
             entry.stops = {}
-            self._checkpoint(entry, landmark=False)
-            self.idle.park(entry, self._now)
-        else:
+            self.tree.extend(entry, sequence.tokens)
+            self._checkpoint(sequence, entry, landmark=False)
+        if not (keep and self.model.can_fork):
             self.idle.discard(entry)
+            return
+        if self._has_tiers:
+            entry.line, entry.is_unsaved = Line(sequence), not sequence.is_private
+        self.idle.park(entry, self._now)
 
-    def forget_if_unused(self, namespace: Hashable) -> None:
+    def forget_if_unused(self, namespace: str) -> None:
         """For one that no later request can name. Pauses leave entries there."""
-        root = self.tree.roots.get(namespace)
-        entries = [entry for child in root.children.values() for entry in child.entries] if root else []
-        if all(entry.state in ("parked", "evicted") for entry in entries):
-            for entry in entries:
+        if all(sequence.namespace != namespace for sequence in self._entries):
+            root = self.tree.roots.get(namespace)
+            for entry in (
+                [entry for child in root.children.values() for entry in child.entries] if root else []
+            ):
                 self.idle.discard(entry)
+            self.tiers.forget(namespace)
 
     def take_operations(self) -> list[Operation]:
         operations, self.ledger.operations = self.ledger.operations, []
@@ -169,11 +256,12 @@ class PrefixCache:
         """For an id that is not the cache's own. Its cells come free before any others are needed."""
         self.ledger.operations.append(Forget(sequence_id))
 
-    def saved(self, checkpoint: Checkpoint, state: bytes) -> None:
-        assert self.checkpoints
-        self.checkpoints.stored(checkpoint, state)
-        while placed := self.checkpoints.over_budget(self._now):
-            self.idle.evict_checkpoints([placed])
+    def saved(self, what: Checkpoint | Block, data: bytes) -> None:
+        if isinstance(what, Block):
+            self.tiers.arrived(what, data)
+        elif self.checkpoints:
+            self.checkpoints.stored(what, data)
+        self._keep_to_budget()
 
     def status(self) -> CacheStatus:
         running = self.cells_of(self._running.values())
@@ -183,10 +271,41 @@ class PrefixCache:
             entries=len(self.idle.parked),
             checkpoints=sum(len(node.checkpoints) for node in self.tree.nodes()),
             checkpoint_bytes=self.checkpoints.bytes if self.checkpoints else 0,
+            ram_bytes=self.store.ram_bytes,
+            disk_bytes=self._disk.bytes_used if self._disk else 0,
         )
 
-    def _checkpoint(self, entry: Entry, landmark: bool) -> None:
+    def _keep_to_budget(self) -> None:
+        """Checkpoints and blocks each give way down to half of it."""
+        self.store.shrink()
+        while self.checkpoints and self.checkpoints.bytes > self.budget - self.store.ram_bytes:
+            self.idle.evict_checkpoints([self.checkpoints.least_useful(self._now)])
+
+    def _room_for_blocks(self) -> int:
+        return self.budget - min(self.checkpoints.bytes if self.checkpoints else 0, self.budget // 2)
+
+    def _checkpoint(self, sequence: Sequence, entry: Entry, landmark: bool) -> None:
         if self.checkpoints:
             if checkpoint := self.checkpoints.make(entry, landmark, self._now):
                 self.ledger.operations.append(Save(entry.sequence_id, checkpoint))
             self.idle.evict_checkpoints(self.checkpoints.crowded(entry))
+        elif self._has_tiers and not self.model.can_fork:
+            self.ledger.operations += self.tiers.save_whole(Line(sequence), entry.sequence_id, entry.held)
+
+    def _save_evicted(self, entry: Entry, length: int) -> None:
+        """The entry is about to be cut to `length`."""
+        if entry.line:
+            has_streams = any(sequence.state == "decode" for sequence in self._running.values())
+            self._save(
+                entry, length, _EVICTION_SHARES * self.tiers.blocks_a_step if has_streams else math.inf
+            )
+
+    def _save(self, entry: Entry, start: int, most: float) -> bool:
+        assert entry.line
+        placed = self.checkpoints.along(entry, entry.held) if self.checkpoints else []
+        checkpoints = [checkpoint for _, checkpoint in placed]
+        operations, is_done = self.tiers.save(
+            entry.line, entry.sequence_id, start, entry.held, checkpoints, most
+        )
+        self.ledger.operations += operations
+        return is_done

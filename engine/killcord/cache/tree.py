@@ -10,8 +10,9 @@ from typing import Literal
 
 import numpy as np
 
+from killcord.cache.blocks import Line
 from killcord.cache.operations import Checkpoint
-from killcord.values.sequence import Tokens
+from killcord.values.sequence import Tokens, common_length
 
 
 @dataclass(eq=False, slots=True)
@@ -26,6 +27,8 @@ class Entry:
     reached: int = 0  # the most that it ever had, which tells an evicted prefix from a new one
     used_at: int = 0
     stops: dict[int, bool] = field(default_factory=dict)  # checkpoints to make, and which are landmarks
+    line: Line | None = None  # for the tiers, while it waits or is parked
+    is_unsaved: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -60,7 +63,7 @@ class Tree:
             rest = tokens[node.end :]
             if (child := node.children.get(int(rest[0]))) is None:
                 child = node.children[int(rest[0])] = Node(node, node.end, rest.copy())
-            elif (shared := _common_length(child.tokens, rest)) < len(child.tokens):
+            elif (shared := common_length(child.tokens, rest)) < len(child.tokens):
                 child = _split(child, shared)
             node = child
             node.entries[entry] = None
@@ -102,13 +105,6 @@ class Tree:
             node = stack.pop()
             yield node
             stack += node.children.values()
-
-
-def _common_length(first: Tokens, second: Tokens) -> int:
-    length = min(len(first), len(second))
-    differs = first[:length] != second[:length]
-    index = int(differs.argmax())
-    return index if differs[index] else length
 
 
 def _split(node: Node, length: int) -> Node:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from functools import partial
+from pathlib import Path
 from typing import Any, Concatenate, ParamSpec
 
 import trio
@@ -13,13 +14,14 @@ from killcord.backend.protocol import Backend, Loader
 from killcord.grammar.vocabulary import Vocabulary
 from killcord.models import LocalModel, find_model
 from killcord.prompting.prompts import Prompter
+from killcord.runtime.disk import DiskTier
 from killcord.runtime.engine import Engine
 from killcord.runtime.loading import run_slow
 from killcord.runtime.preparer import Preparer
 from killcord.runtime.runtime import Runtime
 from killcord.runtime.worker import Worker
 from killcord.scheduling.scheduler import Scheduler
-from killcord.values.observer import Observer, Progress
+from killcord.values.observer import Observer, Progress, Report
 from killcord.values.requests import Sampling
 from killcord.values.settings import DEFAULT_TOKENS, Settings
 from killcord.values.status import EngineInfo
@@ -41,11 +43,11 @@ class _Opening:
     async def __aenter__(self) -> Engine:
         settings = self._make_settings()
         loader = self._model if isinstance(self._model, Loader) else _llama(self._model)
-        backend = await run_slow(
-            partial(loader.load, settings), settings.on_progress, lambda late: late.close()
+        backend, disk = await run_slow(
+            partial(_load, loader, settings), settings.on_progress, lambda late: late[0].close()
         )
         try:
-            self._engine = Engine(_start(backend, settings))
+            self._engine = Engine(_start(backend, disk, settings))
         except BaseException:
             backend.close()
             raise
@@ -85,12 +87,25 @@ def _llama(model: str | os.PathLike[str] | LocalModel) -> Loader:
     return LlamaLoader(model)
 
 
-def _start(backend: Backend, settings: Settings) -> Runtime:
+def _load(loader: Loader, settings: Settings, report: Report) -> tuple[Backend, DiskTier | None]:
+    backend = loader.load(settings, report)
+    try:
+        if settings.cache_dir is None or not backend.info.can_export:
+            return backend, None
+        return backend, DiskTier(
+            Path(settings.cache_dir).expanduser().absolute(), settings.cache_dir_bytes, backend.identity()
+        )
+    except BaseException:
+        backend.close()
+        raise
+
+
+def _start(backend: Backend, disk: DiskTier | None, settings: Settings) -> Runtime:
     model = backend.info
     ctx = min(settings.ctx or DEFAULT_TOKENS, model.trained_ctx, model.kv_tokens)
     if settings.ctx and ctx < settings.ctx:
         logger.warning("ctx is %d, not %d: the model was trained on no more.", ctx, settings.ctx)
-    scheduler = Scheduler(model, settings)
+    scheduler = Scheduler(model, settings, disk)
     own_sampling: Any = model.sampling
     opening, closing = backend.tokenizer.wrapping()
     info = EngineInfo(
@@ -103,7 +118,8 @@ def _start(backend: Backend, settings: Settings) -> Runtime:
         default_max_tokens=settings.default_max_tokens,
         vocabulary=backend.tokenizer.size,
         dimensions=model.embedding.dimensions if model.embedding else None,
-        checkpoint_bytes=scheduler.cache.checkpoint_bytes if model.needs_checkpoints else 0,
+        checkpoint_bytes=scheduler.cache.budget if model.needs_checkpoints else 0,
+        cache_bytes=scheduler.cache.budget if model.can_export else 0,
         sampling=Sampling(**own_sampling),
         opening_tokens=tuple(opening),
         closing_tokens=tuple(closing),
@@ -111,4 +127,6 @@ def _start(backend: Backend, settings: Settings) -> Runtime:
     prompter = Prompter(backend.tokenizer, settings.chat_template or model.chat_template, model.embedding)
     vocabulary = Vocabulary(backend.tokenizer, prompter.reply_markers, model.suppressed_tokens)
     preparer = Preparer(prompter, vocabulary)
-    return Runtime(info, preparer, Worker(backend, scheduler, settings), settings.observer or Observer())
+    return Runtime(
+        info, preparer, Worker(backend, scheduler, settings, disk), settings.observer or Observer()
+    )

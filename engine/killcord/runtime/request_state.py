@@ -1,5 +1,6 @@
 """The owner of one request, from its arrival to its outcome."""
 
+import json
 import secrets
 import time
 from dataclasses import dataclass, field
@@ -60,6 +61,10 @@ class RequestState:
 
     def __post_init__(self) -> None:
         self.prompt_tokens = len(self.prepared.prompt.tokens)
+        is_private = self.request.namespace is None
+        self._namespace = (
+            secrets.token_hex() if is_private else json.dumps([self.owner, self.request.namespace])
+        )
         self.inboxes = [Inbox() for _ in range(self.request.n)]
         self.unfinished = self.request.n
         self.completion_tokens = 0
@@ -89,7 +94,7 @@ class RequestState:
         sequence = Sequence(
             prepared.prompt,
             limit,
-            namespace=self if request.namespace is None else (self.owner, request.namespace),
+            namespace=self._namespace,
             is_private=request.namespace is None,
             repeatable=seeded or sampling.temperature == 0,
             seeded=seeded,
@@ -113,6 +118,7 @@ class RequestState:
     def log_fields(self) -> str:
         """Numbers and fixed words, never a user's text."""
         reuse, now = "cached_tokens=0 cache=-", time.monotonic()
+        tier = (self.admitted and self.admitted.report.tier) or "-"
         if self.admitted:
             cached, report = self.admitted
             where = f"at_token={report.token} at_message={'-' if report.message is None else report.message}"
@@ -123,5 +129,5 @@ class RequestState:
         )
         return (
             f"prompt_tokens={self.prompt_tokens} completion_tokens={self.completion_tokens} {reuse} "
-            f"queue_ms={queue} first_token_ms={first_token} total_ms={total}"
+            f"queue_ms={queue} first_token_ms={first_token} total_ms={total} tier={tier}"
         )

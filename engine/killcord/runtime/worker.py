@@ -10,8 +10,10 @@ from itertools import accumulate
 import trio
 
 from killcord.backend.protocol import Backend, Rows, StepInterrupted
+from killcord.cache.blocks import Block
 from killcord.cache.operations import Checkpoint, carry_out
 from killcord.decoding.decoder import Decoded
+from killcord.runtime.disk import DiskTier
 from killcord.runtime.grammar_waits import Decodings, GrammarWaits
 from killcord.runtime.job import Admitted, Delivery, Job, Submission, Update, failure, is_last
 from killcord.runtime.outbox import Outbox
@@ -25,6 +27,7 @@ from killcord.values.status import LiveRequest, Outcome, Span, Status, Totals
 logger = logging.getLogger("killcord.worker")
 
 _STALL_FACTOR = 10  # a step is not hung until it has also taken this many times its forecast
+_SAVING_SECONDS = 2.0  # for the disk at the end, within the time that closing waits
 _LEAST_PATIENCE = 0.005  # a step waits for grammars this long, or as long as it took itself
 
 
@@ -38,7 +41,9 @@ class _Step:
 class Worker:
     """Public methods are for the trio thread. The lock is never held while the backend computes."""
 
-    def __init__(self, backend: Backend, scheduler: Scheduler, settings: Settings) -> None:
+    def __init__(
+        self, backend: Backend, scheduler: Scheduler, settings: Settings, disk: DiskTier | None
+    ) -> None:
         self._backend = backend
         self._scheduler = scheduler
         self._settings = settings
@@ -55,6 +60,9 @@ class Worker:
         self._memory_in_doubt = False
         self._stopped = threading.Event()
         self._stopped_at = 0.0
+        self._disk = disk
+        if disk:
+            disk.on_news = self._wake
         # A daemon, so that a hung backend cannot keep the process alive.
         self._thread = threading.Thread(target=self._run, name="killcord-worker", daemon=True)
         self._thread.start()
@@ -137,12 +145,13 @@ class Worker:
             logger.warning("The backend is still in a step; its memory stays in use until that ends.")
 
     def _run(self) -> None:
-        problem = None
+        problem, last_moment = None, 0.0
         try:
             while step := self._next_step():
                 self._outbox.send_unless_next_step_fits(step.plan.expected_seconds, len(step.jobs))
                 if self._prepare_memory(step) and step.jobs:
                     self._compute(step)
+            self._save_the_rest(last_moment := time.monotonic() + _SAVING_SECONDS)
         except EngineUnavailable as error:  # The backend says that it cannot go on.
             logger.error("%s", problem := str(error))
         except Exception as error:
@@ -159,8 +168,25 @@ class Worker:
             self._jobs.clear()
             self._scheduler.cache.clear()
         self._outbox.send()
+        if self._disk:
+            self._disk.close(last_moment - time.monotonic())
         self._stopped.wait()  # Until then, other threads may be using the tokenizer.
         self._backend.close()
+
+    def _wake(self) -> None:
+        with self._lock:
+            self._lock.notify()
+
+    def _save_the_rest(self, last_moment: float) -> None:
+        cache = self._scheduler.cache
+        while time.monotonic() < last_moment:
+            with self._lock:
+                cache.save_ahead()
+                if not (operations := cache.take_operations() if self._disk else []):
+                    if not cache.has_unsaved:
+                        return
+                    self._lock.wait(_LEAST_PATIENCE)
+            carry_out(operations, self._backend, self._on_saved)
 
     def _next_step(self) -> _Step | None:
         with self._lock:
@@ -197,6 +223,7 @@ class Worker:
             self._grammar_waits.drop(self._gone.pop())
 
     def _prepare_memory(self, step: _Step) -> bool:
+        began = time.monotonic()
         try:
             carry_out(step.plan.operations, self._backend, self._on_saved)
         except Exception as error:
@@ -207,11 +234,13 @@ class Worker:
             self._fail(step, error, start_over=True)
             return False
         self._memory_in_doubt = False
+        if step.plan.operations:
+            self._scheduler.cache.tiers.learn(step.plan.operations, time.monotonic() - began)
         return True
 
-    def _on_saved(self, checkpoint: Checkpoint, state: bytes) -> None:
+    def _on_saved(self, what: Checkpoint | Block, data: bytes) -> None:
         with self._lock:
-            self._scheduler.cache.saved(checkpoint, state)
+            self._scheduler.cache.saved(what, data)
 
     def _compute(self, step: _Step) -> None:
         plan, backend, began = step.plan, self._backend, time.monotonic()

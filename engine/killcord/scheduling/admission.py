@@ -52,7 +52,7 @@ class Admission:
     def pause(self, sequence: Sequence) -> None:
         """Its cells become a cache entry like any other, and it resumes from what is left of that."""
         self._take_out(sequence)
-        self._cache.leave(sequence)
+        self._cache.leave(sequence, resumes=True)
         self._cache.counts["pauses"] += 1
         sequence.pause()
         self._enqueue(sequence)
@@ -92,6 +92,8 @@ class Admission:
                 match = self._match(sequence)
                 if leader := self._cache.leader_of(match):
                     computes, end = leader, match.promised
+                elif match.stored and not match.stored.is_ready:
+                    continue
                 elif not self._admit(sequence, match):
                     refusals += 1
                     continue
@@ -142,7 +144,7 @@ class Admission:
             return False
         self._take_out(sequence)
         insort(self.running, sequence, key=_arrival)
-        sequence.admit(match.length, self._cache.start(sequence, match))
+        sequence.admit(match.shared, match.length, self._cache.start(sequence, match))
         return True
 
     def _fits(self, sequence: Sequence, match: Match, beside: list[Sequence]) -> bool:

@@ -71,9 +71,10 @@ class Budget:
         self._streams_waited = streams_waited
         self._calm_seconds -= seconds
 
-    def waste(self, load: Load) -> None:
+    def waste(self, start: int, count: int) -> None:
         """Streams get back the time of a prompt that was left, so leavers cannot crowd out those who stay."""
-        self._owed = max(self._owed, min(self._owed + self.cost.seconds(load), tuning.MOST_OWED_SECONDS))
+        owed = self._owed + self.cost.prompt_seconds(start, count)
+        self._owed = max(self._owed, min(owed, tuning.MOST_OWED_SECONDS))
 
     def interrupted(self) -> None:
         self._calm_seconds = tuning.CALM_SECONDS

@@ -39,6 +39,9 @@ class StepCost:
     def seconds(self, load: Load) -> float:
         return sum(rate * amount for rate, amount in zip(self._rates, self._terms(load), strict=True))
 
+    def prompt_seconds(self, start: int, count: int) -> float:
+        return self.seconds(Load().with_prompt(start, count))
+
     def stream_seconds(self, load: Load) -> float:
         """Of the same step without its prompts."""
         return self.seconds(Load(load.streams, load.stream_depth)) if load.streams else 0

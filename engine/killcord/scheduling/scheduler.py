@@ -8,6 +8,7 @@ from collections import Counter, abc
 from dataclasses import dataclass, field
 
 from killcord.backend.protocol import BackendInfo, Chunk
+from killcord.cache.blocks import Disk
 from killcord.cache.operations import Operation
 from killcord.cache.prefixes import PrefixCache
 from killcord.drafting.drafter import Drafter, Guesses
@@ -41,18 +42,19 @@ class Plan:
 
 
 class Scheduler:
-    def __init__(self, model: BackendInfo, settings: Settings) -> None:
-        self.cache = PrefixCache(model, settings)
+    def __init__(self, model: BackendInfo, settings: Settings, disk: Disk | None = None) -> None:
+        self._budget = Budget(model, settings.step_seconds)
+        self.cache = PrefixCache(model, settings, self._budget.cost.prompt_seconds, disk)
         self.admission = Admission(settings.slots, self.cache)
         self._model = model
         self._step_seconds = settings.step_seconds
-        self._budget = Budget(model, settings.step_seconds)
         self._drafter = Drafter(model.draft_batch if settings.drafts else 0)
         self._padding = Padding()
         self._shortlisting = Shortlisting(model.shortlists)
 
     def plan(self) -> Plan:
         plan = Plan()
+        self.cache.hear_from_disk()
         self.admission.preempt()
         self._add_streams(plan)
         if not plan.work or self._budget.allows_prompts:
@@ -62,7 +64,10 @@ class Scheduler:
         if plan.work and not plan.load.prompt_tokens:
             self._add_drafts(plan)
             self._add_fillers(plan)
+        for sequence, restored in self.cache.restore():
+            sequence.computed = restored
         self.cache.make_room(sum(len(chunk.tokens) for chunk in plan.chunks))
+        self.cache.save_ahead()
         plan.operations = self.cache.take_operations()
         for filler in plan.fillers or ():
             self.cache.forget_later(filler.sequence_id)
@@ -90,7 +95,7 @@ class Scheduler:
 
     def remove(self, sequence: Sequence, *, keep: bool = True) -> None:
         if sequence.state == "prefill" and sequence.pending and sequence.computed > sequence.cached:
-            self._budget.waste(Load().with_prompt(sequence.cached, sequence.computed - sequence.cached))
+            self._budget.waste(sequence.cached, sequence.computed - sequence.cached)
         self.admission.remove(sequence, keep=keep)
 
     def gives_way(self, plan: Plan, elapsed: float, newcomer: Sequence) -> bool:

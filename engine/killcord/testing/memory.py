@@ -10,7 +10,7 @@ import numpy as np
 
 from killcord.values.sequence import Tokens
 
-MemoryKind = Literal["attention", "window", "recurrent"]
+MemoryKind = Literal["attention", "window", "recurrent", "unforkable"]
 
 WINDOW = 32
 STATE_BYTES = 1000
@@ -71,7 +71,7 @@ class ScriptedMemory:
 
     def fork(self, source: int, target: int, length: int, state: bytes | None) -> None:
         line = self._line(source)
-        if len(self._line(target).tokens) or length > len(line.tokens):
+        if self._kind == "unforkable" or len(self._line(target).tokens) or length > len(line.tokens):
             raise RuntimeError(f"cannot fork {length} tokens of sequence {source} into {target}")
         restored = _STATE.unpack_from(state) if state else None
         self.lines[target] = _Line(line.tokens[:length], line.cells[:length], restored)
@@ -80,7 +80,24 @@ class ScriptedMemory:
     def save(self, sequence_id: int) -> bytes:
         if (state := self._line(sequence_id).state) is None or self._kind == "attention":
             raise RuntimeError(f"sequence {sequence_id} has no state to save")
-        return _STATE.pack(*state).ljust(STATE_BYTES)
+        whole = self.lines[sequence_id].tokens.tobytes() if self._kind == "unforkable" else b""
+        return _STATE.pack(*state).ljust(STATE_BYTES) + whole
+
+    def restore(self, sequence_id: int, state: bytes) -> None:
+        self.append({sequence_id: np.frombuffer(state[STATE_BYTES:], np.int32)})
+        self.lines[sequence_id].state = _STATE.unpack_from(state)
+
+    def export_cells(self, sequence_id: int, start: int, end: int) -> bytes:
+        if len(tokens := self._line(sequence_id).tokens) < end:
+            raise RuntimeError(f"sequence {sequence_id} does not reach {end}")
+        return np.append(np.int32(start), tokens[start:end]).tobytes()
+
+    def import_cells(self, sequence_id: int, cells: bytes, end: int) -> None:
+        start, *tokens = np.frombuffer(cells, np.int32)
+        if start != len(self._line(sequence_id).tokens) or self.cells_used + len(tokens) > len(self._owners):
+            raise RuntimeError(f"sequence {sequence_id} cannot take {len(tokens)} cells at {start}")
+        self.append({sequence_id: np.array(tokens[: end - start], np.int32)})
+        self.lines[sequence_id].state = None
 
     def cut(self, sequence_id: int, length: int) -> None:
         if self._kind != "attention":

@@ -92,7 +92,8 @@ class ScriptedBackend:
             kv_tokens=settings.kv_tokens or max(DEFAULT_TOKENS, settings.ctx or 0),
             max_batch=512,
             sequence_ids=max(self._sequence_ids, settings.slots + 1),
-            can_fork=not self._embedding,
+            can_fork=not self._embedding and self._kind != "unforkable",
+            can_export=not self._embedding,
             interruptible=self._interruptible,
             draft_batch=64 if self._drafts else 0,
             needs_checkpoints=self._kind != "attention",
@@ -158,6 +159,18 @@ class ScriptedBackend:
 
     def save(self, sequence_id: int) -> bytes:
         return self.memory.save(sequence_id)
+
+    def restore(self, sequence_id: int, state: bytes) -> None:
+        self.memory.restore(sequence_id, state)
+
+    def export_cells(self, sequence_id: int, start: int, end: int) -> bytes:
+        return self.memory.export_cells(sequence_id, start, end)
+
+    def import_cells(self, sequence_id: int, cells: bytes, end: int) -> None:
+        self.memory.import_cells(sequence_id, cells, end)
+
+    def identity(self) -> bytes:
+        return f"scripted {self._kind}".encode()
 
     def forget(self, sequence_id: int) -> None:
         self.memory.forget(sequence_id)

@@ -1,6 +1,7 @@
 """Checks of what users give. Each `not_` returns the complaint, or None."""
 
 import json
+import os
 import reprlib
 import sys
 from collections.abc import Iterable, Mapping
@@ -16,7 +17,7 @@ from killcord.values.errors import InvalidRequest
 
 MAX_DEPTH = 64
 MAX_VALUES = 1_000_000
-_PLAIN: Any = ((str, str.__str__), (Integral, int), (Real, float), (Mapping, dict), (Iterable, list))
+_PLAIN: Any = ((str, str.__str__), (Integral, int), (Real, float), (os.PathLike, os.fspath), (Mapping, dict), (Iterable, list))
 
 
 def refusal(place: str, complaint: str) -> InvalidRequest:

@@ -1,7 +1,7 @@
 """What a reply is made of, and the whole that it folds into."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Literal
 
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from killcord.values.tools import ToolCall
 
 CacheMatch = Literal["cold", "whole", "extended", "diverged", "evicted"]
+Tier = Literal["pool", "ram", "disk"]
 FinishCause = Literal[
     "end_of_turn",
     "tool_calls",
@@ -62,6 +63,7 @@ class CacheReport:
     match: CacheMatch
     token: int
     message: int | None
+    tier: Tier | None = field(default=None, compare=False)  # the slowest that served a part of it
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,7 @@
 """A prompt, and the line of tokens that grows from it."""
 
 from bisect import bisect_right
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -23,6 +23,14 @@ TRANSITIONS: Mapping[State, Mapping[Move, State]] = {
     "gone": {},
 }
 _LOOSE_END = 4  # last tokens of a raw prompt, which may be tokenised differently once more text follows
+
+
+def common_length(first: Tokens, second: Tokens) -> int:
+    if not (length := min(len(first), len(second))):
+        return 0
+    differs = first[:length] != second[:length]
+    index = int(differs.argmax())
+    return index if differs[index] else length
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +64,7 @@ class Sequence:
 
     prompt: Prompt
     max_new_tokens: int
-    namespace: Hashable = ""
+    namespace: str = ""
     is_private: bool = False  # no later request can name its namespace, so nothing of it is kept
     repeatable: bool = False  # the same request is expected to get the same reply
     seeded: bool = False  # so no batch may be shaped by the clock: that changes how logits round
@@ -73,11 +81,12 @@ class Sequence:
         self._buffer = np.frombuffer(self.token_bytes, np.int32)
         self._buffer[: self.length] = self.prompt.tokens
 
-    def admit(self, cached: int, report: CacheReport) -> None:
+    def admit(self, computed: int, cached: int, report: CacheReport) -> None:
+        """What is `cached` beyond the `computed` is yet to be restored."""
         if self.state == "waiting":
             self.cached, self.report = cached, report
         self._move("admit")
-        self.computed = cached
+        self.computed = computed
 
     def sample(self, tokens: list[int]) -> None:
         self._move("sample")

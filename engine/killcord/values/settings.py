@@ -5,6 +5,7 @@ Its `Meta` is its validation. With a description it is also a flag of `killcord 
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from os import PathLike
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -57,8 +58,12 @@ class Settings:
     ] = 256
     checkpoint_bytes: Annotated[
         int | None,
-        Meta(ge=0, description="The budget for checkpoints. Default: a quarter of the free memory."),
+        Meta(ge=0, description="RAM for the cache, beside the pool. Default: a quarter of the free."),
     ] = None
+    cache_dir: Annotated[
+        str | PathLike[str] | None, Meta(min_length=1, description="A folder in which conversations outlive the process.")
+    ] = None
+    cache_dir_bytes: Annotated[int, Meta(ge=0, description="The most that it holds.")] = 16 * 2**30
     drafts: Annotated[bool, Meta(description="Compute guessed tokens ahead.")] = True
     step_seconds: Annotated[float, Meta(ge=0.001, le=3600, description="The target for one batch.")] = 0.1
     delivery_seconds: Annotated[

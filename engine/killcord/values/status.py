@@ -23,6 +23,7 @@ class EngineInfo:
     vocabulary: int
     dimensions: int | None  # of its vectors, if it is an embedding model
     checkpoint_bytes: int  # 0 for a model that needs no checkpoints
+    cache_bytes: int  # the RAM for checkpoints and for what leaves the pool, together
     sampling: Sampling
     opening_tokens: tuple[int, ...]  # that the model expects before a text, such as BOS or CLS
     closing_tokens: tuple[int, ...]  # and after it
@@ -69,6 +70,8 @@ class Totals:
     prompt_tokens: int
     generated_tokens: int
     cached_tokens: int
+    ram_tokens: int  # of the cached, those restored from RAM
+    disk_tokens: int
     abandoned_tokens: int  # in steps that were still running when their request was cancelled
     drafted_tokens: int
     accepted_tokens: int  # of the drafted
@@ -88,6 +91,8 @@ class CacheStatus:
     entries: int
     checkpoints: int
     checkpoint_bytes: int
+    ram_bytes: int  # of what has been copied out of the pool
+    disk_bytes: int
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from typing import Any
 
 import llama_cpp
 import numpy as np
@@ -17,6 +18,7 @@ from killcord.backend.llama.tokenizer import LlamaTokenizer
 from killcord.backend.protocol import SHORTLIST, BackendInfo, Chunk, Logits, Rows, StepInterrupted
 
 _ABORTED = 2
+_WHOLE = 0
 _PARTIAL = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 
 
@@ -29,6 +31,7 @@ class LlamaBackend:
         top_k: DeviceTopK,
         governor: ThreadGovernor | None,
         files: ModelFiles,
+        layout: str,
         resources: ExitStack,
     ) -> None:
         self.info = info
@@ -41,6 +44,8 @@ class LlamaBackend:
         self._resources = resources
         self._memory = llama_cpp.llama_get_memory(context)
         self._most_outputs = llama_cpp.llama_n_seq_max(context)
+        self._scratch = self._most_outputs - 1  # an id that is empty between calls, or has only a filler
+        self._layout = layout
         self._least_state = b""
         self._cpu_seconds = 0.0  # of the worker thread, when the last step ended
         self._batch = Batch(info.max_batch)
@@ -73,20 +78,32 @@ class LlamaBackend:
         # The order matters. A copy brings the source's present state along whatever its range, and
         # the tail can be cut off only once that state has been replaced by an earlier one.
         llama_cpp.llama_memory_seq_cp(self._memory, source, target, -1, -1)
-        state = state or self._least_state
-        data = ctypes.cast(ctypes.c_char_p(state), ctypes.POINTER(ctypes.c_uint8))
-        restored = llama_cpp.llama_state_seq_set_data_ext(self._context, data, len(state), target, _PARTIAL)
-        if not restored:
-            raise RuntimeError(f"llama.cpp could not restore the state of sequence {target}")
+        self.restore(target, state or self._least_state)
         self.cut(target, length)
 
     def save(self, sequence_id: int) -> bytes:
-        size = llama_cpp.llama_state_seq_get_size_ext(self._context, sequence_id, _PARTIAL)
-        state = bytes(size)  # filled in place, before anyone else has it
-        buffer = ctypes.cast(ctypes.c_char_p(state), ctypes.POINTER(ctypes.c_uint8))
-        if llama_cpp.llama_state_seq_get_data_ext(self._context, buffer, size, sequence_id, _PARTIAL) != size:
-            raise RuntimeError(f"llama.cpp could not save the state of sequence {sequence_id}")
-        return state
+        return self._get(sequence_id, _PARTIAL if self.info.can_fork else _WHOLE)
+
+    def restore(self, sequence_id: int, state: bytes) -> None:
+        self._set(sequence_id, state, _PARTIAL if self.info.can_fork else _WHOLE)
+
+    def export_cells(self, sequence_id: int, start: int, end: int) -> bytes:
+        """llama.cpp copies only whole sequences, so these cells are made one. They are tagged, not moved."""
+        no_state = self.save(self._scratch) if self.info.needs_checkpoints else None
+        llama_cpp.llama_memory_seq_cp(self._memory, sequence_id, self._scratch, start, end)
+        if no_state:
+            self.restore(self._scratch, no_state)
+        cells = self._get(self._scratch, _WHOLE)
+        self.forget(self._scratch)
+        return cells
+
+    def import_cells(self, sequence_id: int, cells: bytes, end: int) -> None:
+        self._set(self._scratch, cells, _WHOLE)
+        llama_cpp.llama_memory_seq_cp(self._memory, self._scratch, sequence_id, 0, end)
+        self.forget(self._scratch)
+
+    def identity(self) -> bytes:
+        return f"{llama_cpp.__version__} {self._layout}".encode() + self._files.fingerprint()
 
     def cut(self, sequence_id: int, length: int) -> None:
         if not llama_cpp.llama_memory_seq_rm(self._memory, sequence_id, length, -1):
@@ -106,10 +123,26 @@ class LlamaBackend:
         if hasattr(self._libc, "malloc_trim"):  # glibc keeps freed memory from the system until asked
             self._libc.malloc_trim(0)
 
+    def _get(self, sequence_id: int, flags: int) -> bytes:
+        size = llama_cpp.llama_state_seq_get_size_ext(self._context, sequence_id, flags)
+        data = bytes(size)  # filled in place, before anyone else has it
+        if (
+            llama_cpp.llama_state_seq_get_data_ext(self._context, _pointer(data), size, sequence_id, flags)
+            != size
+        ):
+            raise RuntimeError(f"llama.cpp could not save sequence {sequence_id}")
+        return data
+
+    def _set(self, sequence_id: int, data: bytes, flags: int) -> None:
+        self._make_least_state()
+        if not llama_cpp.llama_state_seq_set_data_ext(
+            self._context, _pointer(data), len(data), sequence_id, flags
+        ):
+            raise RuntimeError(f"llama.cpp could not restore sequence {sequence_id}")
+
     def _compute(self, chunks: Sequence[Chunk]) -> int:
         """Returns the number of outputs."""
-        if self.info.needs_checkpoints and not self._least_state:
-            self._make_least_state()
+        self._make_least_state()
         outputs = sum(chunk.outputs for chunk in chunks)
         if outputs > self._most_outputs:  # llama.cpp would abort the process
             raise ValueError(f"a batch has at most {self._most_outputs} outputs")
@@ -141,9 +174,10 @@ class LlamaBackend:
 
         Not made at load, because a second thread that computes would leave OpenMP with an idle team.
         """
-        self._decode([Chunk(0, 0, np.zeros(1, np.int32), 0, 1)])
-        self._least_state = self.save(0)
-        self.forget(0)
+        if self.info.needs_checkpoints and not self._least_state:
+            self._decode([Chunk(0, 0, np.zeros(1, np.int32), 0, 1)])
+            self._least_state = self.save(0)
+            self.forget(0)
 
 
 class LlamaEmbedder(LlamaBackend):
@@ -154,3 +188,7 @@ class LlamaEmbedder(LlamaBackend):
         shape = (self.info.embedding.dimensions,)
         pooled = (llama_cpp.llama_get_embeddings_seq(self._context, chunk.sequence_id) for chunk in chunks)
         return np.stack([np.ctypeslib.as_array(vector, shape) for vector in pooled])
+
+
+def _pointer(data: bytes) -> Any:
+    return ctypes.cast(ctypes.c_char_p(data), ctypes.POINTER(ctypes.c_uint8))

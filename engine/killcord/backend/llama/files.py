@@ -4,6 +4,7 @@ llama.cpp maps the weights, so a write would change them under it, and a truncat
 with SIGBUS. A Linux read lease makes whoever opens the file for writing wait until we let go.
 """
 
+import hashlib
 import logging
 import os
 import signal
@@ -19,6 +20,7 @@ from killcord.values.errors import EngineUnavailable, ModelError
 logger = logging.getLogger("killcord.models")
 
 _WATCH_SECONDS = 0.1
+_SAMPLES, _SAMPLE_BYTES = 2048, 4096
 
 if sys.platform == "linux":
     import fcntl
@@ -61,6 +63,13 @@ class _Part:
             return waits or self._stamp() != (self.size, self._modified_at)
         except OSError:  # On a network file system, another machine can take the file away.
             return True
+
+    def samples(self) -> Iterator[bytes]:
+        yield f"{self.size} {self._modified_at}".encode()
+        with open(self._descriptor, "rb", buffering=0, closefd=False) as file:
+            for start in range(0, self.size, max(_SAMPLE_BYTES, self.size // _SAMPLES)):
+                file.seek(start)
+                yield file.read(_SAMPLE_BYTES)
 
     def _stamp(self) -> tuple[int, int]:
         status = os.fstat(self._descriptor)
@@ -112,6 +121,13 @@ class ModelFiles:
             raise EngineUnavailable(
                 "the model's file was written to while in use, so it must be loaded again"
             )
+
+    def fingerprint(self) -> bytes:
+        """Hashing all would take minutes. Another file would need the same size, time and samples."""
+        with self.unchanged():
+            return hashlib.sha256(
+                b"".join(sample for part in self._parts for sample in part.samples())
+            ).digest()
 
     def close(self) -> None:
         self._closing.set()

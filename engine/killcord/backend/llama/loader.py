@@ -85,7 +85,8 @@ def _load(name: str, paths: list[Path], settings: Settings, report: Report) -> L
         context, pool = _open_context(model, settings, threads, top_k if shortlists else None)
         resources.callback(llama_cpp.llama_free, context)
         governor = None if settings.threads or model.all_on_gpu else ThreadGovernor(threads, machine.cpus())
-        ids = llama_cpp.llama_n_seq_max(context) - _filler_count(model, settings.slots)
+        ids = llama_cpp.llama_n_seq_max(context) - _own_ids(model, settings.slots)
+        own_ids = range(ids, llama_cpp.llama_n_seq_max(context))
         dimensions = llama_cpp.llama_model_n_embd_out(model.handle)
         device = "GPU" if model.on_gpu else "CPU"
         info = BackendInfo(
@@ -95,7 +96,8 @@ def _load(name: str, paths: list[Path], settings: Settings, report: Report) -> L
             kv_tokens=pool,
             max_batch=llama_cpp.llama_n_batch(context),
             sequence_ids=ids,
-            filler_ids=range(ids, llama_cpp.llama_n_seq_max(context)),
+            filler_ids=own_ids if len(own_ids) == MOST_FILLERS else (),
+            can_export=bool(own_ids),
             can_fork=model.can_fork,
             # An interrupt spoils recurrent state, also that of sequences outside the step.
             interruptible=not (model.on_gpu or model.embeds) and model.attends_to_everything,
@@ -113,7 +115,14 @@ def _load(name: str, paths: list[Path], settings: Settings, report: Report) -> L
             suppressed_tokens=suppressed,
         )
         return (LlamaEmbedder if model.embeds else LlamaBackend)(
-            context, tokenizer, info, top_k, governor, files, resources.pop_all()
+            context,
+            tokenizer,
+            info,
+            top_k,
+            governor,
+            files,
+            _layout(model, settings, context),
+            resources.pop_all(),
         )
 
 
@@ -135,7 +144,7 @@ def _open_context(
     params.swa_full = False
     params.no_perf = True
     for pool in _pool_sizes(model, settings):
-        ids = _sequence_ids(model, settings.slots, pool) + _filler_count(model, settings.slots)
+        ids = _sequence_ids(model, settings.slots, pool) + _own_ids(model, settings.slots)
         params.n_seq_max = params.n_outputs_max = min(ids, MAX_SEQUENCES)
         # A parked sequence keeps one window cell. And llama.cpp would shrink the batch to the pool.
         params.n_ctx = max(pool + (params.n_seq_max if model.window else 0), _MAX_BATCH)
@@ -163,12 +172,17 @@ def _sequence_ids(model: LlamaModel, slots: int, pool: int) -> int:
     return max(min(pool // _TOKENS_PER_ID, slots + affordable), slots + _SPARE_IDS)
 
 
-def _filler_count(model: LlamaModel, slots: int) -> int:
-    return (
-        MOST_FILLERS
-        if model.can_fork and not model.on_gpu and 1 < slots < MAX_SEQUENCES - MOST_FILLERS
-        else 0
-    )
+def _own_ids(model: LlamaModel, slots: int) -> int:
+    """Beyond the cache's: those of the fillers, or else one through which cells are copied."""
+    if model.can_fork and not model.on_gpu and 1 < slots < MAX_SEQUENCES - MOST_FILLERS:
+        return MOST_FILLERS
+    return int(not model.embeds and slots < MAX_SEQUENCES - 1)
+
+
+def _layout(model: LlamaModel, settings: Settings, context: llama_cpp.llama_context_p) -> str:
+    """All but the weights that decides what a cell holds."""
+    is_stretched = 0 < model.unscaled_context_length < llama_cpp.llama_n_ctx_seq(context)
+    return f"{settings.kv_type} {settings.flash_attention} {model.on_gpu} {is_stretched}"
 
 
 def _pool_sizes(model: LlamaModel, settings: Settings) -> list[int]:

@@ -75,6 +75,11 @@ class LlamaModel:
     def context_length(self) -> int:
         return int(llama_cpp.llama_model_n_ctx_train(self.handle))
 
+    @property
+    def unscaled_context_length(self) -> int:
+        """Some models rotate positions otherwise in a longer context than this, or else it is 0."""
+        return int(self._own("rope.scaling.original_context_length") or 0)
+
     def tokenizer(self) -> LlamaTokenizer | None:
         vocab = llama_cpp.llama_model_get_vocab(self.handle)
         if not vocab or not (kind := llama_cpp.llama_vocab_type(vocab)):

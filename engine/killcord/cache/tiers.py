@@ -1,0 +1,202 @@
+"""Moves cells between the pool and the blocks below it: what to copy, when, and whether it pays."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from killcord.backend.protocol import BackendInfo
+from killcord.cache.blocks import BLOCK, Block, BlockStore, Line
+from killcord.cache.checkpoints import NEAR
+from killcord.cache.operations import Checkpoint, Export, Import, Keep, Operation, Restore
+from killcord.values.events import Tier
+
+_READS_AT_ONCE = 4  # so that a hang-up stops a restore
+_KEPT_STATES = 3  # the last user message, the reply's start and its end. Landmarks are kept too.
+_GUESSED_RATE = 1e9  # bytes a second
+_LEAST_TIMED = 2**20  # bytes; the time for fewer is mostly that of the call
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """The pool gives the cells up to `start`, and these blocks take a sequence from there to `end`."""
+
+    start: int
+    end: int
+    blocks: list[Block]
+    tier: Tier
+    known: int  # the tokens that it has in common with what was stored
+    is_extended: bool  # and what was stored ends there
+
+    @property
+    def is_ready(self) -> bool:
+        return all(block.data is not None for block in self.blocks)
+
+    @property
+    def furthest(self) -> int:
+        """The last block comes whole, and is cut once it is in the pool."""
+        return max(block.end for block in self.blocks)
+
+    def operations(self, sequence_id: int) -> deque[Import]:
+        """They hold the data, so the store may drop it meanwhile."""
+        return deque(
+            (Restore if block.is_state else Import)(
+                sequence_id, block.data, min(block.end, self.end), block.end
+            )
+            for block in self.blocks
+            if block.data is not None
+        )
+
+
+class Tiers:
+    def __init__(
+        self, model: BackendInfo, store: BlockStore, forecast: Callable[[int, int], float], seconds: float
+    ) -> None:
+        """A step copies for about `seconds`."""
+        self.store = store
+        self._model = model
+        self._forecast = forecast
+        self._seconds = seconds
+        self._copy_rate = self._read_rate = _GUESSED_RATE
+        self._token_bytes = math.inf
+        self._reading: set[bytes] = set()
+        self._private: dict[str, list[Block]] = {}
+
+    @property
+    def blocks_a_step(self) -> int:
+        return max(1, int(self._seconds * self._copy_rate / (BLOCK * self._token_bytes)))
+
+    def find(self, line: Line, limit: int, cells: int, usable: int, room: int) -> Stored | None:
+        """The pool has `cells` of the first `limit` tokens, and can go on from `usable`. Asks for what is on
+        the disk, up to `room` bytes."""
+        blocks, known, is_extended = self._cells(line, limit, cells, room)
+        end = min(known, limit)
+        if self._model.needs_checkpoints or not self._model.can_fork:
+            if (state := self._state(line, usable, end if self._model.can_fork else limit)) is None:
+                return None
+            end, known, is_extended = state.end, max(known, state.end), is_extended or not blocks
+            blocks = [*(block for block in blocks if block.start < end > cells), state]
+        if end - usable < NEAR or not self._is_quicker(blocks, usable, end):
+            return None
+        self.store.touch(blocks)
+        for block in blocks:
+            if (
+                block.data is None
+                and block.on_disk
+                and (block.on_its_way or len(self._reading) < _READS_AT_ONCE)
+            ):
+                line.fetched.add(block.key)
+                if not block.on_its_way:
+                    self._reading.add(block.key)
+                    self.store.fetch(block)
+        start = min(cells, end) if blocks[0].is_state else blocks[0].start
+        tier: Tier = "disk" if any(block.key in line.fetched for block in blocks) else "ram"
+        return Stored(start, end, blocks, tier, known, is_extended)
+
+    def save(
+        self, line: Line, sequence_id: int, start: int, end: int, checkpoints: list[Checkpoint], most: float
+    ) -> tuple[list[Operation], bool]:
+        """Copy what the store lacks of these cells, but at most so many blocks. True if that was all."""
+        operations: list[Operation] = []
+        chain = []
+        for at in range(0, end, BLOCK):
+            wanted = line.block(at, min(at + BLOCK, end), is_state=False)
+            block, shared = self.store.closest(wanted.parent, wanted.tokens)
+            if at + shared < wanted.end and wanted.end > start:
+                if len(operations) >= most:
+                    return operations, False
+                self._expect(line, block := wanted)
+                operations.append(Export(sequence_id, block))
+            chain += [block] if block else []
+        for checkpoint in checkpoints:
+            if checkpoint.position > start and (
+                checkpoint.landmark or checkpoint in checkpoints[-_KEPT_STATES:]
+            ):
+                wanted = line.state_at(checkpoint.position)
+                if wanted.key not in self.store.by_key:
+                    self._expect(line, wanted)
+                    operations.append(Keep(checkpoint, wanted))
+                chain.append(self.store.by_key[wanted.key])
+        chain.sort(key=lambda block: block.end)
+        self.store.touch(chain)
+        self.store.persist(chain)
+        return operations, True
+
+    def save_whole(self, line: Line, sequence_id: int, length: int) -> list[Operation]:
+        """For a model whose memory can be copied only as a whole."""
+        if (block := line.state_at(length)).key in self.store.by_key:
+            return []
+        self._expect(line, block)
+        return [Export(sequence_id, block)]
+
+    def arrived(self, block: Block, data: bytes) -> None:
+        if block.end - block.start == BLOCK:
+            self._token_bytes = len(data) / BLOCK
+        self.store.arrived(block, data)
+
+    def forget(self, namespace: str) -> None:
+        for block in self._private.pop(namespace, ()):
+            self.store.remove(block)
+
+    def hear_from_disk(self) -> None:
+        for key, data, seconds in self.store.disk.news() if self.store.disk else ():
+            was_being_read = key in self._reading and bool(seconds)
+            self._reading -= {key} if was_being_read else set()
+            if block := self.store.by_key.get(key):
+                if data is None:
+                    self.store.left_disk(block, was_being_read=was_being_read)
+                else:
+                    self._read_rate = _learnt(self._read_rate, len(data), seconds)
+                    self.arrived(block, data)
+
+    def learn(self, operations: Iterable[Operation], seconds: float) -> None:
+        self._copy_rate = _learnt(self._copy_rate, sum(map(_bytes_of, operations)), seconds)
+
+    def _cells(self, line: Line, limit: int, cells: int, room: int) -> tuple[list[Block], int, bool]:
+        blocks, known, is_extended = [], cells, False
+        for index in range(cells // BLOCK, math.ceil(limit / BLOCK) if self._model.can_fork else 0):
+            block, shared = self.store.closest(line.parents[index], line.pieces[index])
+            if block is None or not self._is_within_reach(line, block) or (room := room - block.size) < 0:
+                break
+            blocks.append(block)
+            known, is_extended = max(known, block.start + shared), block.start + shared == block.end
+            if shared < BLOCK:
+                break
+        return blocks, known, is_extended
+
+    def _state(self, line: Line, after: int, end: int) -> Block | None:
+        states = (
+            state
+            for index in range(end // BLOCK, after // BLOCK - 1, -1)
+            for state in self.store.states(line.parents[index], line.pieces[index])
+        )
+        return next(
+            (state for state in states if state.end <= end and self._is_within_reach(line, state)), None
+        )
+
+    def _is_within_reach(self, line: Line, block: Block) -> bool:
+        may_come = block.data is not None or block.on_its_way or block.key not in line.fetched
+        return may_come and block.end <= self._model.kv_tokens
+
+    def _is_quicker(self, blocks: list[Block], start: int, end: int) -> bool:
+        copied, read = sum(block.size for block in blocks), sum(b.size for b in blocks if b.data is None)
+        if copied / self._copy_rate + read / self._read_rate <= self._forecast(start, end - start):
+            return True
+        # A rate that was once low would otherwise never be measured again.
+        self._copy_rate, self._read_rate = 1.02 * self._copy_rate, 1.02 * self._read_rate
+        return False
+
+    def _expect(self, line: Line, block: Block) -> None:
+        self.store.expect(block)
+        if line.is_private:
+            self._private.setdefault(line.namespace, []).append(block)
+
+
+def _learnt(rate: float, size: int, seconds: float) -> float:
+    return math.sqrt(rate * size / seconds) if size >= _LEAST_TIMED and seconds > 0 else rate
+
+
+def _bytes_of(operation: Operation) -> int:
+    if isinstance(operation, Import):
+        return len(operation.data)
+    return operation.block.size if isinstance(operation, Export) else 0
