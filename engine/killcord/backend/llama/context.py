@@ -12,6 +12,7 @@ import numpy as np
 
 from killcord.backend.llama.batch import Batch, view_rows
 from killcord.backend.llama.files import ModelFiles
+from killcord.backend.llama.kernels import Kernels
 from killcord.backend.llama.shortlists import DeviceTopK, read_shortlists
 from killcord.backend.llama.threads import ThreadGovernor
 from killcord.backend.llama.tokenizer import LlamaTokenizer
@@ -30,6 +31,7 @@ class LlamaBackend:
         info: BackendInfo,
         top_k: DeviceTopK,
         governor: ThreadGovernor | None,
+        kernels: Kernels | None,
         files: ModelFiles,
         layout: str,
         resources: ExitStack,
@@ -39,6 +41,7 @@ class LlamaBackend:
         self._context = context
         self._top_k = top_k
         self._governor = governor
+        self._kernels = kernels
         self._threads = llama_cpp.llama_n_threads(context)
         self._files = files
         self._resources = resources
@@ -157,7 +160,10 @@ class LlamaBackend:
             self._threads = threads
         began = time.thread_time()
         with self._files.unchanged():
-            code = llama_cpp.llama_decode(self._context, self._batch.fill(chunks, all_outputs))
+            batch = self._batch.fill(chunks, all_outputs)
+            if self._kernels:
+                self._kernels.choose(batch.n_tokens, self._threads)
+            code = llama_cpp.llama_decode(self._context, batch)
         if self._governor:
             ended = time.thread_time()  # The other compute threads work about as long, but only in the step.
             self._governor.step_ended(

@@ -46,9 +46,9 @@ class _Part:
     def __init__(self, path: Path, opened: ExitStack) -> None:
         self.path = path
         try:
-            self._descriptor = os.open(path, os.O_RDONLY)
-            opened.callback(os.close, self._descriptor)
-            self.leased = sys.platform == "linux" and _lease(self._descriptor)
+            self.descriptor = os.open(path, os.O_RDONLY)
+            opened.callback(os.close, self.descriptor)
+            self.leased = sys.platform == "linux" and _lease(self.descriptor)
         except BlockingIOError:
             raise ModelError(f"{path} is open for writing; try again once it is complete") from None
         except OSError as error:
@@ -59,26 +59,26 @@ class _Part:
 
     def is_written(self) -> bool:
         try:
-            waits = self.leased and _writer_waits(self._descriptor)
+            waits = self.leased and _writer_waits(self.descriptor)
             return waits or self._stamp() != (self.size, self._modified_at)
         except OSError:  # On a network file system, another machine can take the file away.
             return True
 
     def samples(self) -> Iterator[bytes]:
         yield f"{self.size} {self._modified_at}".encode()
-        with open(self._descriptor, "rb", buffering=0, closefd=False) as file:
+        with open(self.descriptor, "rb", buffering=0, closefd=False) as file:
             for start in range(0, self.size, max(_SAMPLE_BYTES, self.size // _SAMPLES)):
                 file.seek(start)
                 yield file.read(_SAMPLE_BYTES)
 
     def _stamp(self) -> tuple[int, int]:
-        status = os.fstat(self._descriptor)
+        status = os.fstat(self.descriptor)
         return status.st_size, status.st_mtime_ns
 
     def _let_go(self) -> None:
         """Closing is not enough while a forked process has the descriptor too."""
         with suppress(OSError):  # The system takes back a lease that was held for too long.
-            fcntl.fcntl(self._descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+            fcntl.fcntl(self.descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
 
 
 class ModelFiles:
@@ -92,6 +92,7 @@ class ModelFiles:
         self._closing = threading.Event()
         with ExitStack() as opened:
             self._parts = [_Part(path, opened) for path in paths]
+            self.descriptors = {part.path: part.descriptor for part in self._parts}
             self.size = sum(part.size for part in self._parts)
             leased = all(part.leased for part in self._parts)
             # A copy in memory is as safe as a lease, but shares nothing and cannot be paged out to the file.

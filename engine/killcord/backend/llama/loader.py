@@ -10,6 +10,7 @@ import llama_cpp
 from killcord.backend.llama import machine
 from killcord.backend.llama.context import LlamaBackend, LlamaEmbedder
 from killcord.backend.llama.files import ModelFiles
+from killcord.backend.llama.kernels import Kernels
 from killcord.backend.llama.logs import captured_errors
 from killcord.backend.llama.model import LlamaModel, first_cause
 from killcord.backend.llama.recommendations import recommended_sampling
@@ -84,6 +85,10 @@ def _load(name: str, paths: list[Path], settings: Settings, report: Report) -> L
         shortlists = _wants_shortlists(model, settings) and tokenizer.size > SHORTLIST
         context, pool = _open_context(model, settings, threads, top_k if shortlists else None)
         resources.callback(llama_cpp.llama_free, context)
+        kernels = None
+        if not model.on_gpu:
+            with files.unchanged():
+                resources.callback((kernels := Kernels(model.handle, files, model.expert_share)).close)
         governor = None if settings.threads or model.all_on_gpu else ThreadGovernor(threads, machine.cpus())
         ids = llama_cpp.llama_n_seq_max(context) - _own_ids(model, settings.slots)
         own_ids = range(ids, llama_cpp.llama_n_seq_max(context))
@@ -120,6 +125,7 @@ def _load(name: str, paths: list[Path], settings: Settings, report: Report) -> L
             info,
             top_k,
             governor,
+            kernels,
             files,
             _layout(model, settings, context),
             resources.pop_all(),

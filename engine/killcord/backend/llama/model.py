@@ -80,6 +80,10 @@ class LlamaModel:
         """Some models rotate positions otherwise in a longer context than this, or else it is 0."""
         return int(self._own("rope.scaling.original_context_length") or 0)
 
+    @property
+    def expert_share(self) -> float:
+        return int(self._own("expert_used_count") or 1) / max(1, int(self._own("expert_count") or 1))
+
     def tokenizer(self) -> LlamaTokenizer | None:
         vocab = llama_cpp.llama_model_get_vocab(self.handle)
         if not vocab or not (kind := llama_cpp.llama_vocab_type(vocab)):

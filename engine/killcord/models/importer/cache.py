@@ -17,7 +17,7 @@ _LOCK_POLL_INTERVAL = 0.05
 
 def entry_path(checkpoint: HfCheckpoint, quant: str | None, version: int) -> Path:
     readable = re.sub(r"[^\w.-]", "_", Path(checkpoint.label).name, flags=re.ASCII)[:80]
-    folder = _cache_root() / "imports" / f"{readable}-{quant or 'original'}-{_digest(checkpoint.label)}"
+    folder = cache_root() / "imports" / f"{readable}-{quant or 'original'}-{_digest(checkpoint.label)}"
     return folder / f"{_digest(version, checkpoint.fingerprint())}.gguf"
 
 
@@ -59,7 +59,7 @@ def _replace_contents(entry: Path, write: Callable[[Path], None]) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _cache_root() -> Path:
+def cache_root() -> Path:
     user_cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return Path(os.environ.get("KILLCORD_CACHE") or Path(user_cache, "killcord")).expanduser().absolute()
 
