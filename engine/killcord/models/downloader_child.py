@@ -1,8 +1,6 @@
 """The process behind `hub`: `downloader_child.py REPO CACHE`. It imports nothing of Killcord's.
 
-It reads one JSON request a line: `{}` lists the repo, `{"commit", "name"}` downloads a file. It answers with
-any number of `{"done", "total"}`, then `{"result"}` or `{"error"}`. The end of its input stops it, so it
-does not outlive its parent, even one that is killed.
+In the protocol of `child`, `{}` lists the repo and `{"commit", "name"}` downloads a file.
 """
 
 import errno
