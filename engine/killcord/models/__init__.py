@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from killcord.models import gguf_files, importer
+from killcord.models.importer import Quantizer
 from killcord.models.source import MissingFiles, Source
 from killcord.values.errors import ModelError
 from killcord.values.observer import Report
@@ -26,15 +27,20 @@ class LocalModel:
     path: Path
 
 
-def find_model(model: str | os.PathLike[str], report: Report) -> LocalModel:
-    """Find `model`, a GGUF file, a `folder[:quant]` or a `repo[:quant]`. Blocks until it is on disk."""
+def find_model(
+    model: str | os.PathLike[str], report: Report, quantizer: Quantizer | None = None
+) -> LocalModel:
+    """Find `model`, a GGUF file, a `folder[:quant]` or a `repo[:quant]`. Blocks until it is on disk.
+
+    K-quants are imported only with a `quantizer`, which the backend has.
+    """
     try:
         match _parse_reference(model):
             case str(repo), quant:
-                return LocalModel(_with_quant(repo, quant), _find_in_repo(repo, quant, report))
+                return LocalModel(_with_quant(repo, quant), _find_in_repo(repo, quant, report, quantizer))
             case Path() as path, quant if path.is_dir():
                 name = _with_quant(path.resolve().name if path.name == ".." else path.name, quant)
-                return LocalModel(name, _find_in(Source.of_folder(path), quant, report))
+                return LocalModel(name, _find_in(Source.of_folder(path), quant, report, quantizer))
             case Path() as path, None:
                 return LocalModel(gguf_files.stem(path.name), gguf_files.checked_first_part(path))
             case _, quant:
@@ -47,20 +53,20 @@ def _with_quant(name: str, quant: str | None) -> str:
     return f"{name}:{quant}" if quant else name
 
 
-def _find_in_repo(repo: str, quant: str | None, report: Report) -> Path:
+def _find_in_repo(repo: str, quant: str | None, report: Report, quantizer: Quantizer | None) -> Path:
     from killcord.models import hub  # huggingface_hub is slow to import, and a local model does without it.
 
     for snapshot in hub.cached_snapshots(repo):
         with suppress(MissingFiles):
-            return _find_in(snapshot, quant, report)
+            return _find_in(snapshot, quant, report, quantizer)
     with hub.open_latest_snapshot(repo, report) as latest:
-        return _find_in(latest, quant, report)
+        return _find_in(latest, quant, report, quantizer)
 
 
-def _find_in(source: Source, quant: str | None, report: Report) -> Path:
+def _find_in(source: Source, quant: str | None, report: Report, quantizer: Quantizer | None) -> Path:
     ggufs = gguf_files.list_ggufs(source.files)
-    if not ggufs or (importer.can_write(source, quant) and not gguf_files.matching(ggufs, quant)):
-        return importer.import_checkpoint(source, quant, report)
+    if not ggufs or (importer.can_write(source, quant, quantizer) and not gguf_files.matching(ggufs, quant)):
+        return importer.import_checkpoint(source, quant, report, quantizer)
     parts = gguf_files.part_names(gguf_files.choose(ggufs, quant, source.label))
     return gguf_files.checked_first_part(source.fetch(parts)[0])
 

@@ -11,6 +11,7 @@ from typing import Any, Concatenate, ParamSpec
 import trio
 
 from killcord.backend.protocol import Backend, Loader
+from killcord.backend.quantizing import quantize
 from killcord.grammar.vocabulary import Vocabulary
 from killcord.models import LocalModel, find_model
 from killcord.prompting.prompts import Prompter
@@ -77,7 +78,7 @@ async def fetch_model(
     model: str | os.PathLike[str], on_progress: Callable[[Progress], None] | None = None
 ) -> LocalModel:
     """Download or import a model if need be, without loading it. `open_engine` takes the result."""
-    return await run_slow(partial(find_model, model), on_progress)
+    return await run_slow(partial(find_model, model, quantizer=quantize), on_progress)
 
 
 def _llama(model: str | os.PathLike[str] | LocalModel) -> Loader:

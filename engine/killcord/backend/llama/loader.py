@@ -17,6 +17,7 @@ from killcord.backend.llama.recommendations import recommended_sampling
 from killcord.backend.llama.shortlists import DeviceTopK
 from killcord.backend.llama.threads import ThreadGovernor
 from killcord.backend.protocol import CROWD, MOST_FILLERS, SHORTLIST, BackendInfo, Embedding
+from killcord.backend.quantizing import quantize
 from killcord.models import LocalModel, find_model
 from killcord.models.gguf_files import part_names
 from killcord.values.errors import EngineUnavailable, ModelError
@@ -55,7 +56,7 @@ class LlamaLoader:
     model: str | os.PathLike[str] | LocalModel
 
     def load(self, settings: Settings, report: Report) -> LlamaBackend:
-        local = self.model if isinstance(self.model, LocalModel) else find_model(self.model, report)
+        local = self.model if isinstance(self.model, LocalModel) else find_model(self.model, report, quantize)
         paths = [local.path.with_name(name) for name in part_names(local.path.name)]
         try:
             return _load(local.name, paths, settings, report)

@@ -4,8 +4,8 @@ import hashlib
 import os
 import re
 import uuid
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from killcord.models.importer.checkpoint import HfCheckpoint
@@ -35,6 +35,16 @@ def build(entry: Path, write: Callable[[Path], None], report: Report) -> None:
         ) from error
 
 
+@contextmanager
+def partial_file(entry: Path) -> Iterator[Path]:
+    """A name beside `entry`, cleared at the end of the block or else by the next build."""
+    partial = entry.with_name(f"{uuid.uuid4().hex}.partial")
+    try:
+        yield partial
+    finally:
+        partial.unlink(missing_ok=True)
+
+
 def _locked(path: Path, report: Report) -> AbstractContextManager[object]:
     from filelock import FileLock, Timeout  # Slow to import, and a cached model does without it.
 
@@ -49,14 +59,11 @@ def _replace_contents(entry: Path, write: Callable[[Path], None]) -> None:
     # Imports of earlier keys, and what a killed process left. They go first to make room.
     for stale in [*entry.parent.glob("*.gguf"), *entry.parent.glob("*.partial")]:
         stale.unlink()
-    partial = entry.with_name(f"{uuid.uuid4().hex}.partial")
-    try:
+    with partial_file(entry) as partial:
         write(partial)
         with partial.open("r+b") as file:
             os.fsync(file)  # Or a power cut could leave the final name on missing data.
         partial.replace(entry)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def cache_root() -> Path:

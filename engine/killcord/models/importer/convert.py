@@ -9,7 +9,7 @@ from typing import Protocol
 import msgspec
 from gguf import GGUFWriter
 
-from killcord.models.importer import cache
+from killcord.models.importer import Quantizer, cache
 from killcord.models.importer.bert import Bert
 from killcord.models.importer.checkpoint import HfCheckpoint
 from killcord.models.importer.llama import Llama
@@ -45,16 +45,27 @@ class _CommonConfig(msgspec.Struct):
     auto_map: dict[str, object] | None = None
 
 
-def import_to_cache(checkpoint: HfCheckpoint, quant: str | None, version: int, report: Report) -> Path:
+def import_to_cache(
+    checkpoint: HfCheckpoint, quant: str | None, version: int, report: Report, quantizer: Quantizer | None
+) -> Path:
+    """A `quantizer` makes the quant from a GGUF in the checkpoint's own precision."""
     architecture = _read_architecture(checkpoint)  # Refuses what it can before the weights are downloaded.
     entry = cache.entry_path(checkpoint, quant, version)
     tensors = architecture.arrange(read_headers(checkpoint, architecture.ignores), report)
 
-    def write(path: Path) -> None:
+    def write_as(path: Path, own_quant: str | None) -> None:
         # No general.name: llama.cpp changes the tokenizer of a model whose name looks like Phi-3's.
         with closing(GGUFWriter(path, architecture.name)) as writer:
             architecture.describe(writer)
-            write_file(writer, tensors, quant, checkpoint, report)
+            write_file(writer, tensors, own_quant, checkpoint, report)
+
+    def write(path: Path) -> None:
+        if quant and quantizer:
+            with cache.partial_file(entry) as unquantized:
+                write_as(unquantized, None)
+                quantizer(unquantized, path, quant, report)
+        else:
+            write_as(path, quant)
 
     cache.build(entry, write, report)
     return entry
