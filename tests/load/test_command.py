@@ -46,6 +46,10 @@ async def test_a_run_shows_its_results_and_then_fails_if_a_check_did(tmp_path):
         ("a=URL a=URL/other", "two servers have the label a"),
         ("URL -w single,sprint", "no workload 'sprint'; choose from single, crowd"),
         ("URL -w agent-hybrid", "needs --hybrid"),
+        ("URL -w chat", "chat needs --large"),
+        ("URL -w restart", "restart needs --restart"),
+        ("a=URL b=URL/other --small-pool a=URL --small-pool b=URL", "named twice"),
+        ("a=URL b=URL/other --restart secret", "--restart needs LABEL=COMMAND"),
         ("a=URL b=URL/other --hybrid URL", "--hybrid needs one of the labels a, b"),
         ("a=URL --baseline b", "--baseline needs one of the labels a"),
         ("URL --fields [1]", "--fields needs a JSON object"),
@@ -66,8 +70,12 @@ def test_there_is_no_default_target():
 
 
 def test_all_workloads_are_the_default_and_are_named_in_the_help(closed_url):
-    assert len(plan_for([closed_url], hybrids=[closed_url]).workloads) == 11
-    assert set(WORKLOADS) - set(plan_for([closed_url]).workloads) == {"agent-hybrid"}
+    every = {name: [closed_url] for name in ("hybrids", "large", "small_pools", "small_pool_hybrids")}
+    assert len(plan_for([closed_url], **every, restarts=["true"]).workloads) == 20
+    plain = set(plan_for([closed_url]).workloads)
+    hybrid = set(plan_for([closed_url], hybrids=[closed_url]).workloads)
+    assert hybrid - plain == {"agent-hybrid", "hybrid-copy"}
+    assert set(WORKLOADS) - hybrid == {"chat", "edit", "prompt", "team", "team-hybrid", "restart"}
     assert ", ".join(WORKLOADS) in call("--help").stdout
 
 

@@ -1,5 +1,6 @@
 """Medians and ratios, and how they are shown."""
 
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
@@ -63,3 +64,14 @@ def test_the_chart_is_plain_svg_with_longer_bars_for_better_figures():
     _, *bars = (float(rect.get("width")) for rect in chart.iter(SVG + "rect"))
     assert len(bars) == 7
     assert (bars[1] / bars[0], bars[3] / bars[2]) == pytest.approx((2, 8))
+
+
+def test_each_headline_caps_its_ratios_and_names_its_worst_row():
+    seconds = {"team": 1, "deep": 40, "restart": 10, "stall": 0.1, "hangup": 2, "agent": 1000}
+    plan = plan_for(["peer=http://127.0.0.1:1", "ours=http://127.0.0.1:2"])
+    trials = [Trial(name, "peer", 0, Measurement(10)) for name in seconds]
+    trials += [Trial(name, "ours", 0, Measurement(figure)) for name, figure in seconds.items()]
+    report = summarise(replace(plan, workloads=list(seconds)), [], trials)
+    for shown in (render_table(report), render_chart(report)):
+        assert "1.00x (3 of 9), worst deep 0.25x" in shown
+        assert "4.00x (2 of 3), worst hangup 5.00x" in shown

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from html import escape
 
 from killcord_load.bench.results import BenchReport, Row, merit
-from killcord_load.bench.text import caption, mean_ratio, times
+from killcord_load.bench.text import HEADLINE_FIGURE, caption, headline_text, mean_ratio, times
 from killcord_load.terminal import number
 
 # Okabe and Ito's colours, which readers with any common colour blindness can tell apart.
@@ -14,7 +14,7 @@ _INK, _FAINT_INK = "#1a1a1a", "#666666"
 _MARGIN = 16
 _TITLE_WIDTH = 170
 _BAR_WIDTH = 380
-_TEXT_WIDTH = 170
+_TEXT_WIDTH = 250
 _CHARACTER_WIDTH = 7
 _LINE = 18
 _BAR_HEIGHT = 14
@@ -32,7 +32,14 @@ class _Bar:
 def render_chart(report: BenchReport) -> str:
     groups = [(name, row.figure, _bars(row, report)) for name, row in report.workloads.items()]
     if len(report.labels) > 1:
-        groups.append(("geometric mean", "of the ratios", _mean_bars(report)))
+        means = {
+            label: _Bar(mean_ratio(it, report), it.ratio) for label, it in report.geometric_means.items()
+        }
+        groups.append(("geometric mean", "of the ratios", _mean_bars(report, means)))
+        for group, headlines in report.headlines.items():
+            means = {label: _Bar(headline_text(it), it.ratio) for label, it in headlines.items()}
+            means[report.baseline] = _Bar(times(1), 1)  # It has no worst row.
+            groups.append((group, HEADLINE_FIGURE, _mean_bars(report, means)))
     heading = caption(report)
     left = _MARGIN + _TITLE_WIDTH + _CHARACTER_WIDTH * max(map(len, report.labels))
     shapes = [
@@ -71,9 +78,7 @@ def _bars(row: Row, report: BenchReport) -> dict[str, _Bar]:
     return bars
 
 
-def _mean_bars(report: BenchReport) -> dict[str, _Bar]:
-    means = report.geometric_means
-    known = {label: _Bar(mean_ratio(mean, report), mean.ratio) for label, mean in means.items()}
+def _mean_bars(report: BenchReport, known: Mapping[str, _Bar]) -> dict[str, _Bar]:
     return {label: known.get(label, _Bar("no ratios")) for label in report.labels}
 
 

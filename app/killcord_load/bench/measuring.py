@@ -1,6 +1,6 @@
 """What a workload is given and gives back, and the checks that every counted reply must pass."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NoReturn, Self
 
@@ -33,21 +33,26 @@ class TimedReply:
 @dataclass(frozen=True, slots=True)
 class BenchServer:
     client: Client
-    scale: TokenScale
+    scales: Mapping[type[Writer], TokenScale]
     quiet: QuietWatch
     streams_usage: bool
 
     @classmethod
-    async def prepare(cls, client: Client, poll_seconds: float) -> Self:
+    async def prepare(cls, client: Client, poll_seconds: float, writer_types: Iterable[type[Writer]]) -> Self:
         """Every server gets these same requests, which also warm it up."""
         await server_info.choose_model(client)
-        scale = await calibrate(client)
+        scales = {writer_type: await calibrate(client, writer_type) for writer_type in writer_types}
         greeting = await client.ask(
             Query([ChatMessage("user", "Good morning.")], max_tokens=16), streamed=True
         )
         quiet = QuietWatch(client, poll_seconds)
         await quiet.learn_idle()
-        return cls(client, scale, quiet, streams_usage=greeting.usage is not None)
+        return cls(client, scales, quiet, streams_usage=greeting.usage is not None)
+
+    @property
+    def scale(self) -> TokenScale:
+        """For the checks: of the text with the fewest tokens, so that none is taken for cut."""
+        return max(self.scales.values(), key=lambda scale: scale.characters_per_token)
 
     async def reply(self, query: Query) -> TimedReply:
         """Streamed, unless the server reports usage only for whole replies."""
@@ -77,10 +82,19 @@ class BenchServer:
             f"a reply of up to {query.max_tokens} tokens ended while it was still needed as load"
         )
 
+    def is_cold(self, reply: TimedReply) -> bool:
+        allowed = self.scale.template_tokens + _TOLERANCE * reply.usage.prompt_tokens
+        return (reply.usage.cached_tokens or 0) <= allowed
+
     def check_cold(self, reply: TimedReply) -> None:
-        cached, length = reply.usage.cached_tokens or 0, reply.usage.prompt_tokens
-        if cached > self.scale.template_tokens + _TOLERANCE * length:
+        if not self.is_cold(reply):
+            cached, length = reply.usage.cached_tokens, reply.usage.prompt_tokens
             raise CheckFailed(f"{cached} of {length} prompt tokens were cached already; use another seed")
+
+    def check_cached(self, reply: TimedReply, sent_before: int) -> None:
+        cached = reply.usage.cached_tokens
+        if cached is not None and cached < (1 - _TOLERANCE) * sent_before:
+            raise CheckFailed(f"only {cached} of a conversation's {sent_before} tokens were still cached")
 
     def _check(self, query: Query, reply: TimedReply) -> None:
         produced, read = reply.usage.completion_tokens, reply.usage.prompt_tokens
@@ -109,6 +123,7 @@ class TrialSetup:
     server: BenchServer
     writer: Writer
     timing: Timing
+    restart_command: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,11 +3,13 @@
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, get_args
 
 from killcord_load.bench.measuring import Measurement
 from killcord_load.bench.plan import BenchPlan
-from killcord_load.bench.workloads import WORKLOADS, Unit
+from killcord_load.bench.workloads import WORKLOADS, Group, Unit, Variant
+
+RATIO_CAP = 4.0  # in a headline, so that one large gain cannot hide several losses
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +36,7 @@ class ServerFacts:
     model: str | None
     characters_per_token: float
     streams_usage: bool
+    variant: Variant = "main"
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +65,17 @@ class Mean:
 
 
 @dataclass(frozen=True, slots=True)
+class Headline:
+    """The geometric mean of one group's capped ratios, over `workloads` of the `group_size` that it has."""
+
+    ratio: float
+    workloads: int
+    group_size: int
+    worst: str
+    worst_ratio: float
+
+
+@dataclass(frozen=True, slots=True)
 class BenchReport:
     seed: int
     repeats: int
@@ -70,6 +84,7 @@ class BenchReport:
     servers: Sequence[ServerFacts]
     workloads: Mapping[str, Row]
     geometric_means: Mapping[str, Mean]
+    headlines: Mapping[Group, Mapping[str, Headline]]
 
 
 def merit(figure: float, unit: Unit) -> float:
@@ -81,10 +96,23 @@ def summarise(plan: BenchPlan, servers: Sequence[ServerFacts], trials: Sequence[
     labels = [target.label for target in plan.targets]
     rows = {name: _row(name, labels, plan.baseline, trials) for name in plan.workloads}
     means = {}
+    headlines: dict[Group, dict[str, Headline]] = {}
     for label in labels:
-        if ratios := [ratio for row in rows.values() if (ratio := row.cells[label].ratio)]:
-            means[label] = Mean(statistics.geometric_mean(ratios), len(ratios))
-    return BenchReport(plan.seed, plan.repeats, labels, plan.baseline, servers, rows, means)
+        if ratios := {name: ratio for name, row in rows.items() if (ratio := row.cells[label].ratio)}:
+            means[label] = Mean(statistics.geometric_mean(ratios.values()), len(ratios))
+        for group in get_args(Group):
+            if headline := _headline(group, ratios):
+                headlines.setdefault(group, {})[label] = headline
+    return BenchReport(plan.seed, plan.repeats, labels, plan.baseline, servers, rows, means, headlines)
+
+
+def _headline(group: Group, ratios: Mapping[str, float]) -> Headline | None:
+    members = [name for name, workload in WORKLOADS.items() if workload.group == group]
+    if not (measured := [name for name in members if name in ratios]):
+        return None
+    mean = statistics.geometric_mean(min(ratios[name], RATIO_CAP) for name in measured)
+    worst = min(measured, key=ratios.__getitem__)
+    return Headline(mean, len(measured), len(members), worst, ratios[worst])
 
 
 def _row(name: str, labels: Sequence[str], baseline: str, trials: Sequence[Trial]) -> Row:

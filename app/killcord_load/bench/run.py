@@ -1,7 +1,8 @@
 """Runs a plan: one measurement at a time, the servers in turn."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from http import HTTPStatus
+from typing import get_args
 
 import trio
 
@@ -9,7 +10,7 @@ from killcord import KillcordError
 from killcord_load.bench.measuring import BenchServer, Measurement, TrialSetup
 from killcord_load.bench.plan import BenchPlan, Target
 from killcord_load.bench.results import BenchReport, Miss, ServerFacts, Trial, summarise
-from killcord_load.bench.workloads import WORKLOADS
+from killcord_load.bench.workloads import WORKLOADS, Variant
 from killcord_load.client.client import Client
 from killcord_load.client.errors import HttpError, RequestFailed
 from killcord_load.text.writer import Writer
@@ -30,62 +31,64 @@ class Benchmark:
         self.trials: list[Trial] = []
         self._plan = plan
         self._on_trial = on_trial
-        self._servers: dict[bool, dict[str, BenchServer]] = {
-            False: {},
-            True: {},
-        }  # by "is hybrid", then label
+        self._servers: dict[Variant, dict[str, BenchServer]] = {}  # then by label
         self._facts: list[ServerFacts] = []
         self._maybe_busy: list[BenchServer] = []
 
     async def run(self) -> None:
         plan = self._plan
-        for hybrid in sorted({WORKLOADS[name].hybrid for name in plan.workloads}):
-            for target in plan.targets:
-                await self._prepare(target, hybrid)
-        labels = [target.label for target in plan.targets]
+        workloads = [WORKLOADS[name] for name in plan.workloads]
+        for variant in get_args(Variant):
+            if writer_types := dict.fromkeys(it.writer_type for it in workloads if it.variant == variant):
+                for target in plan.targets:
+                    await self._prepare(target, variant, writer_types)
+        targets = list(plan.targets)
         for repeat in range(plan.repeats):
-            first = repeat % len(labels)  # no server always goes first
+            first = repeat % len(targets)  # no server always goes first
             for name in plan.workloads:
-                for label in labels[first:] + labels[:first]:
-                    if not self._has_missed(name, label):
-                        self.trials.append(Trial(name, label, repeat, await self._trial(name, label, repeat)))
+                for target in targets[first:] + targets[:first]:
+                    if not self._has_missed(name, target.label):
+                        outcome = await self._trial(name, target, repeat)
+                        self.trials.append(Trial(name, target.label, repeat, outcome))
                         self._on_trial(self.trials[-1])
 
     def report(self) -> BenchReport:
         return summarise(self._plan, self._facts, self.trials)
 
-    async def _prepare(self, target: Target, hybrid: bool) -> None:
-        if (address := target.hybrid if hybrid else target.address) is None:
+    async def _prepare(self, target: Target, variant: Variant, writer_types: Iterable[type[Writer]]) -> None:
+        if (address := target.addresses.get(variant)) is None:
             return
         timing, client = self._plan.timing, Client(address, target.fields, api_key=target.api_key)
         try:
             with trio.fail_after(timing.limit_seconds):
-                server = await BenchServer.prepare(client, timing.poll_seconds)
+                server = await BenchServer.prepare(client, timing.poll_seconds, writer_types)
         except RequestFailed as error:
             raise KillcordError(f"{target.label}: {error}") from None
         except trio.TooSlowError:
             raise KillcordError(f"{address} did not answer within {timing.limit_seconds:g} s") from None
-        self._servers[hybrid][target.label] = server
+        self._servers.setdefault(variant, {})[target.label] = server
         self._maybe_busy.append(server)
         model, characters = server.client.fields.get("model"), server.scale.characters_per_token
+        hybrid = variant.endswith("hybrid")
         self._facts.append(
-            ServerFacts(target.label, str(address), hybrid, model, characters, server.streams_usage)
+            ServerFacts(target.label, str(address), hybrid, model, characters, server.streams_usage, variant)
         )
 
     def _has_missed(self, name: str, label: str) -> bool:
         outcomes = (trial.outcome for trial in self.trials if (trial.workload, trial.label) == (name, label))
         return any(isinstance(outcome, Miss) for outcome in outcomes)
 
-    async def _trial(self, name: str, label: str, repeat: int) -> Measurement | Miss:
+    async def _trial(self, name: str, target: Target, repeat: int) -> Measurement | Miss:
         plan, workload = self._plan, WORKLOADS[name]
-        servers = self._servers[workload.hybrid]
-        if label not in servers:
-            return Miss("skipped", "it has no --hybrid URL")
+        if option := target.lacks(name):
+            return Miss("skipped", f"it has no {option}")
+        servers = self._servers[workload.variant]
         await self._wait_for_quiet()
-        self._maybe_busy.append(servers[label])
+        self._maybe_busy.append(servers[target.label])
         # One scale for all, so that all get the same prompts.
-        scale = next(iter(servers.values())).scale
-        setup = TrialSetup(servers[label], Writer(f"{plan.seed}/{name}/{repeat}", scale), plan.timing)
+        scale = next(iter(servers.values())).scales[workload.writer_type]
+        writer = workload.writer_type(f"{plan.seed}/{name}/{repeat}", scale)
+        setup = TrialSetup(servers[target.label], writer, plan.timing, target.restart_command)
         outcome: Measurement | Miss = Miss("failed", f"it took over {plan.timing.limit_seconds:g} s")
         try:
             with trio.move_on_after(plan.timing.limit_seconds):

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 
-from killcord_load.bench.results import BenchReport, Cell, Mean, Miss, Trial
+from killcord_load.bench.results import RATIO_CAP, BenchReport, Cell, Headline, Mean, Miss, Trial
 from killcord_load.bench.workloads import WORKLOADS
 from killcord_load.terminal import Table, number, plain_text
+
+HEADLINE_FIGURE = f"mean, capped at {RATIO_CAP:g}x"
 
 _SAME_TOKENIZER = 0.02
 
@@ -21,14 +23,17 @@ def render_table(report: BenchReport) -> str:
 
 def _figures(report: BenchReport) -> Iterator[tuple[str, ...]]:
     for name, row in report.workloads.items():
-        cells = [_cell(cell, with_ratio=label != report.baseline) for label, cell in row.cells.items()]
+        cells = [cell_text(cell, with_ratio=label != report.baseline) for label, cell in row.cells.items()]
         yield name, f"{row.figure}, {row.unit}", *cells
     if means := {label: mean for label, mean in report.geometric_means.items() if label != report.baseline}:
         cells = [mean_ratio(means[label], report) if label in means else "" for label in report.labels]
         yield "geometric mean", "", *cells
+    for group, headlines in report.headlines.items():
+        if texts := {label: headline_text(it) for label, it in headlines.items() if label != report.baseline}:
+            yield group, HEADLINE_FIGURE, *(texts.get(label, "") for label in report.labels)
 
 
-def _cell(cell: Cell, with_ratio: bool) -> str:
+def cell_text(cell: Cell, with_ratio: bool) -> str:
     if cell.miss:
         return cell.miss.kind
     parts = [number(cell.median or 0)]
@@ -57,7 +62,7 @@ def _notes(report: BenchReport) -> Iterator[str]:
     for server in report.servers:
         if not server.streams_usage:
             yield f"{server.url} has no usage in its streams, so its counted replies were not streamed."
-        first = next(other for other in report.servers if other.hybrid == server.hybrid)
+        first = next(other for other in report.servers if other.variant == server.variant)
         if abs(server.characters_per_token / first.characters_per_token - 1) > _SAME_TOKENIZER:
             yield f"{server.url} counts tokens differently from {first.url}. Is it the same model?"
 
@@ -67,8 +72,16 @@ def times(ratio: float) -> str:
 
 
 def mean_ratio(mean: Mean, report: BenchReport) -> str:
-    whole = mean.workloads == len(report.workloads)
-    return times(mean.ratio) + ("" if whole else f" ({mean.workloads} of {len(report.workloads)})")
+    return _ratio_over(mean.ratio, mean.workloads, len(report.workloads))
+
+
+def headline_text(headline: Headline) -> str:
+    mean = _ratio_over(headline.ratio, headline.workloads, headline.group_size)
+    return f"{mean}, worst {headline.worst} {times(headline.worst_ratio)}"
+
+
+def _ratio_over(ratio: float, workloads: int, out_of: int) -> str:
+    return times(ratio) + ("" if workloads == out_of else f" ({workloads} of {out_of})")
 
 
 def caption(report: BenchReport) -> str:

@@ -59,6 +59,8 @@ def body_of(query: Query, streamed: bool) -> dict[str, Any]:
     if query.schema is not None:
         schema = {"name": "record", "strict": True, "schema": query.schema}
         body["response_format"] = {"type": "json_schema", "json_schema": schema}
+    if query.favoured_token is not None:
+        body["logit_bias"] = {str(query.favoured_token): 100}
     if streamed:
         body |= {"stream": True, "stream_options": {"include_usage": True}}
     return body

@@ -19,18 +19,20 @@ class Query:
 
     prompt: str | Sequence[ChatMessage]
     max_tokens: int
-    seed: int = 1
+    seed: int | None = 1
     schema: Mapping[str, Any] | None = None
     # All stated, since servers differ in their defaults.
     temperature: float = 0.8
     top_k: int = 40
     top_p: float = 0.95
     min_p: float = 0.05
+    favoured_token: int | None = None  # gets the largest bias
 
     @property
     def extensions(self) -> dict[str, Any]:
         """Fields that local servers take, and that a strict one refuses."""
-        sampling = {"seed": self.seed, "top_k": self.top_k, "top_p": self.top_p, "min_p": self.min_p}
+        seed = {} if self.seed is None else {"seed": self.seed}
+        sampling = {**seed, "top_k": self.top_k, "top_p": self.top_p, "min_p": self.min_p}
         return sampling | ({"ignore_eos": True} if self.schema is None else {})
 
     @property

@@ -35,7 +35,7 @@ class Writer:
 
     def fork(self, name: str) -> "Writer":
         """For a task of its own, whose text must not depend on how fast the others draw theirs."""
-        return Writer(f"{self._seed}/{name}", self._scale)
+        return type(self)(f"{self._seed}/{name}", self._scale)
 
     def prose(self, tokens: int) -> str:
         return self._passage(tokens, grammar.statement)
@@ -44,18 +44,26 @@ class Writer:
         return self._passage(tokens, grammar.request)
 
     def query(self, prompt: Sequence[ChatMessage], max_tokens: int) -> Query:
-        return Query(prompt, max_tokens, seed=self.rng.randrange(1, 2**31))
+        return self.seeded(Query(prompt, max_tokens))
+
+    def seeded(self, query: Query) -> Query:
+        return replace(query, seed=self.rng.randrange(1, 2**31))
 
     def short_query(self, max_tokens: int) -> Query:
         return self.query([ChatMessage("user", self.question())], max_tokens)
 
     def long_query(self, prompt_tokens: int, max_tokens: int) -> Query:
-        """`prompt_tokens` includes the chat template's."""
-        text = self.question(prompt_tokens - self._scale.template_tokens)
-        return self.query([ChatMessage("user", text)], max_tokens)
+        return self.query(self.long_chat(prompt_tokens), max_tokens)
+
+    def long_chat(self, tokens: int) -> list[ChatMessage]:
+        """`tokens` includes the chat template's."""
+        return [ChatMessage("user", self.question(tokens - self._scale.template_tokens))]
+
+    def _characters(self, tokens: int) -> int:
+        return round(tokens * self._scale.characters_per_token)
 
     def _passage(self, tokens: int, last_sentence: Callable[[Random], str]) -> str:
-        room = round(tokens * self._scale.characters_per_token)
+        room = self._characters(tokens)
         text = ""
         while room - len(text) >= _LAST_SENTENCE.stop:
             sentence = grammar.statement(self.rng)
@@ -66,9 +74,9 @@ class Writer:
         return text + min(endings, key=lambda ending: abs(room - len(text) - len(ending)))
 
 
-async def calibrate(client: Client) -> TokenScale:
+async def calibrate(client: Client, writer_type: type[Writer] = Writer) -> TokenScale:
     """From the usage that a server reports. The samples never change, so a seed keeps its prompts."""
-    by_characters = Writer("calibration", TokenScale(characters_per_token=1, template_tokens=0))
+    by_characters = writer_type("calibration", TokenScale(characters_per_token=1, template_tokens=0))
     one_token = Query([ChatMessage("user", "A")], max_tokens=1)
     template_tokens = await _prompt_tokens(client, one_token) - 1
     characters = tokens = 0

@@ -3,7 +3,7 @@
 from functools import partial
 
 from killcord_load.client.values import ChatMessage
-from killcord_load.text.writer import Writer
+from killcord_load.text.writer import SHORT_PROMPT_TOKENS, Writer
 
 SYSTEM_TOKENS = 1400
 
@@ -33,6 +33,14 @@ def agent_script(writer: Writer) -> list[Chat]:
     for move in [agent.turn] * _OPENING_TURNS + moves:
         move()
     return agent.sent
+
+
+def next_turn(chat: Chat, writer: Writer, message_tokens: int = SHORT_PROMPT_TOKENS) -> Chat:
+    return [*_answered(chat, writer), ChatMessage("user", writer.question(message_tokens))]
+
+
+def _answered(chat: Chat, writer: Writer) -> Chat:
+    return [*chat, ChatMessage("assistant", writer.prose(_ANSWER_TOKENS))]
 
 
 class _Agent:
@@ -69,7 +77,7 @@ class _Agent:
 
     def _send_after(self, chat: Chat) -> Chat:
         if chat[-1].role == "user":
-            chat = [*chat, ChatMessage("assistant", self._writer.prose(_ANSWER_TOKENS))]
+            chat = _answered(chat, self._writer)
         return self._send(chat)
 
     def _send(self, history: Chat) -> Chat:

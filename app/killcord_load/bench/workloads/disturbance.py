@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import trio
 
-from killcord_load.bench.measuring import BenchServer, Measurement, TrialSetup
+from killcord_load.bench.measuring import BenchServer, Measurement, TimedReply, TrialSetup
 from killcord_load.client.receiving import ReceivedReply
 from killcord_load.client.values import Query
 
@@ -20,6 +20,22 @@ _LEAVER_PROMPT_TOKENS = 1400
 
 
 async def stall(setup: TrialSetup) -> Measurement:
+    reply, gap = await _prompt_beside_stream(setup)
+    # A short gap is cheap for a server that neglects the prompt, so its time is shown too.
+    return Measurement(
+        gap, {"long_prompt_seconds": reply.seconds, "prompt_tokens_sent": reply.usage.prompt_tokens}
+    )
+
+
+async def latecomer(setup: TrialSetup) -> Measurement:
+    reply, gap = await _prompt_beside_stream(setup)
+    return Measurement(
+        reply.seconds, {"longest_gap_seconds": gap, "prompt_tokens_sent": reply.usage.prompt_tokens}
+    )
+
+
+async def _prompt_beside_stream(setup: TrialSetup) -> tuple[TimedReply, float]:
+    """The long prompt's reply, and the stream's longest gap meanwhile."""
     server = setup.server
     long_query = setup.writer.long_query(_STALL_PROMPT_TOKENS, max_tokens=1)
     async with _held(server, [setup.writer.short_query(_STALL_STREAM_TOKENS)], streamed=True) as stream:
@@ -29,11 +45,7 @@ async def stall(setup: TrialSetup) -> Measurement:
         reply = await server.reply(long_query)
         await stream.more_text.wait()
     server.check_cold(reply)
-    gap = max(later - earlier for earlier, later in pairwise(stream.text_times[last_before:]))
-    # A short gap is cheap for a server that neglects the prompt, so its time is shown too.
-    return Measurement(
-        gap, {"long_prompt_seconds": reply.seconds, "prompt_tokens_sent": reply.usage.prompt_tokens}
-    )
+    return reply, max(later - earlier for earlier, later in pairwise(stream.text_times[last_before:]))
 
 
 async def hangup(setup: TrialSetup) -> Measurement:

@@ -49,18 +49,23 @@ def fewest_tokens(prompts: Sequence[Sequence[int]]) -> int:
     return len(nodes)
 
 
-async def _account(
-    server: BenchServer, chats: Sequence[Chat], replies: Sequence[TimedReply], before: dict[str, int]
-) -> dict[str, float]:
-    after = await server_info.figures(server.client)
+def prompt_account(replies: Sequence[TimedReply]) -> dict[str, float]:
     sent = sum(reply.usage.prompt_tokens for reply in replies)
     cached = [reply.usage.cached_tokens for reply in replies if reply.usage.cached_tokens is not None]
     account: dict[str, float] = {"prompt_tokens_sent": sent}
     if cached:
         account["prompt_tokens_computed"] = sent - sum(cached)
+    return account
+
+
+async def _account(
+    server: BenchServer, chats: Sequence[Chat], replies: Sequence[TimedReply], before: dict[str, int]
+) -> dict[str, float]:
+    after = await server_info.figures(server.client)
+    account = prompt_account(replies)
     if minimum := await _minimum(server, chats, replies):
         account["prompt_tokens_minimum"] = minimum
-    if cached and minimum:
+    if "prompt_tokens_computed" in account and minimum:
         account["computed_over_minimum"] = account["prompt_tokens_computed"] / minimum
     return account | {
         name: after[name] - before[name] for name in _COUNTERS if name in before and name in after

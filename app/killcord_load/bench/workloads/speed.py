@@ -4,13 +4,13 @@ A rate is tokens over the whole request's time, which chunking cannot flatter.
 """
 
 import statistics
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import msgspec
 
-from killcord_load.bench.measuring import CheckFailed, Measurement, TrialSetup
+from killcord_load.bench.measuring import CheckFailed, Measurement, TimedReply, TrialSetup
 from killcord_load.client.values import Query
 from killcord_load.text import grammar
 
@@ -43,26 +43,36 @@ async def crowd(setup: TrialSetup) -> Measurement:
     return Measurement(sum(reply.usage.completion_tokens for reply in replies) / seconds)
 
 
-async def prefill(setup: TrialSetup) -> Measurement:
+async def prefill(setup: TrialSetup, tokens: int = _PREFILL_TOKENS) -> Measurement:
     # A reply of one token times that token even if it has no text to show.
-    reply = await setup.server.reply(setup.writer.long_query(_PREFILL_TOKENS, max_tokens=1))
+    reply = await setup.server.reply(setup.writer.long_query(tokens, max_tokens=1))
     setup.server.check_cold(reply)
     return Measurement(reply.seconds, {"prompt_tokens_sent": reply.usage.prompt_tokens})
 
 
 async def copy(setup: TrialSetup) -> Measurement:
-    for attempt in range(1, _COPY_ATTEMPTS + 1):
+    async def retell() -> tuple[TimedReply, str]:
         words = setup.writer.prose(_PASSAGE_TOKENS).split()
         # Having seen a passage twice, a model goes on with its third telling far more surely than after once.
         prompt = "\n\n".join(map(" ".join, (words, words, words[:_CUE_WORDS])))
         query = Query(prompt, _COPY_TOKENS, temperature=0)
         # The prompt is longer than the reply. Sent once before, it stays out of the time for copying.
         await setup.server.reply(replace(query, max_tokens=1))
-        reply = await setup.server.reply(query)
-        if (copied := _share_copied(reply.text, prompt)) >= _LEAST_COPIED:
+        return await setup.server.reply(query), prompt
+
+    return await copying_rate(retell, _LEAST_COPIED, "passages")
+
+
+async def copying_rate(
+    ask: Callable[[], Awaitable[tuple[TimedReply, str]]], least_copied: float, what: str
+) -> Measurement:
+    """`ask` gives a reply and the text that it should copy from, a new one each time."""
+    for attempt in range(1, _COPY_ATTEMPTS + 1):
+        reply, source = await ask()
+        if (copied := _share_copied(reply.text, source)) >= least_copied:
             details = {"share_copied": copied, "passages_tried": attempt}
             return Measurement(reply.usage.completion_tokens / reply.seconds, details)
-    raise CheckFailed(f"the model copied none of {_COPY_ATTEMPTS} passages, and {copied:.0%} of the last")
+    raise CheckFailed(f"the model copied none of {_COPY_ATTEMPTS} {what}, and {copied:.0%} of the last")
 
 
 async def schema(setup: TrialSetup) -> Measurement:
