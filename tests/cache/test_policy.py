@@ -1,6 +1,7 @@
 """Namespaces, hints, eviction and the explanation of a miss."""
 
 import logging
+from dataclasses import replace
 
 import pytest
 
@@ -14,6 +15,12 @@ from support.serving import COMPLETIONS, serving
 
 SYSTEM = prose("system", 600)
 every_kind = pytest.mark.parametrize("kind", ["attention", "window", "recurrent"])
+
+
+class PoolOnly(ScriptedBackend):
+    def load(self, settings, report):
+        self.info = replace(super().load(settings, report).info, can_export=False)
+        return self
 
 
 @every_kind
@@ -49,7 +56,7 @@ async def test_the_server_reports_cached_tokens_by_salt():
 async def test_a_miss_is_explained(kind, caplog):
     caplog.set_level(logging.INFO, "killcord")
     first = turns(SYSTEM, "What time is it?")
-    async with probing(ScriptedBackend(memory=kind), kv_tokens=1000) as probe:
+    async with probing(PoolOnly(memory=kind), kv_tokens=1000) as probe:
         result = await probe.ask(first)
         assert result.cache == CacheReport("cold", 0, 0)
         assert (await probe.ask(first)).cache.match == "whole"
@@ -102,7 +109,7 @@ async def test_boundaries_are_found_in_a_template_without_markers():
 
 @every_kind
 async def test_eviction_takes_the_stale_before_the_recent_and_the_cheap_before_the_costly(kind):
-    async with probing(ScriptedBackend(memory=kind, sequence_ids=5), slots=1) as probe:
+    async with probing(PoolOnly(memory=kind, sequence_ids=5), slots=1) as probe:
 
         async def is_cached(name, length):
             return (await probe.ask(user(prose(name, length)))).usage.cached_tokens >= length
@@ -119,7 +126,7 @@ async def test_eviction_takes_the_stale_before_the_recent_and_the_cheap_before_t
 
 
 async def test_a_full_pool_loses_the_tail_of_an_entry_before_its_start():
-    async with probing(ScriptedBackend(), kv_tokens=2000) as probe:
+    async with probing(PoolOnly(), kv_tokens=2000) as probe:
         await probe.ask(user(prose("first", 1500)))
         await probe.ask(user(prose("second", 700)))
         assert 900 < (await probe.ask(user(prose("first", 1500)))).usage.cached_tokens < 1300

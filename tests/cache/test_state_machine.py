@@ -52,7 +52,9 @@ class SlowDisk:
         self.asked.append(lambda: self.files.update({block.key: (block, data)}))
 
     def read(self, block):
-        self.asked.append(lambda: self.told.append(DiskNews(block.key, self.files.get(block.key, (0, None))[1], 1)))
+        self.asked.append(
+            lambda: self.told.append(DiskNews(block.key, self.files.get(block.key, (0, None))[1], 1))
+        )
 
     def touch(self, blocks):
         pass
@@ -77,7 +79,9 @@ class Machine(RuleBasedStateMachine):
         self.uncached = loaded(kind, 4)
         self.history = [((), ())]  # the tokens and turn starts of every request so far
 
-    @initialize(ids=st.sampled_from([4, 6, 30]), checkpoints=st.sampled_from([0, 2, 7, 100]), disk=st.booleans())
+    @initialize(
+        ids=st.sampled_from([4, 6, 30]), checkpoints=st.sampled_from([0, 0.6, 2, 7, 100]), disk=st.booleans()
+    )
     def start(self, ids, checkpoints, disk):
         self.sizes, self.disk = (ids, checkpoints), SlowDisk() if disk else None
         self.open(*self.sizes)
@@ -91,7 +95,9 @@ class Machine(RuleBasedStateMachine):
             mixing_is_dear=True,
             filler_ids=range(ids, ids + MOST_FILLERS),
         )
-        settings = Settings(slots=SLOTS, checkpoint_step=STEP, checkpoint_bytes=checkpoints * STATE_BYTES)
+        settings = Settings(
+            slots=SLOTS, checkpoint_step=STEP, checkpoint_bytes=int(checkpoints * STATE_BYTES)
+        )
         self.scheduler = Scheduler(model, settings, self.disk)
         self.cache, self.admission = self.scheduler.cache, self.scheduler.admission
         if self.cache.checkpoints:
@@ -182,6 +188,8 @@ class Machine(RuleBasedStateMachine):
         self.disk.asked.clear()
         self.disk.told.clear()
         self.open(*self.sizes)
+        for tokens, _ in self.history[1:][-3:]:
+            self.admission.add(Sequence(Prompt.raw(np.array(tokens[: POOL - 1], np.int32)), 1))
 
     def live(self):
         return self.admission.running + self.admission.waiting
@@ -260,5 +268,7 @@ def test_output_equals_an_uncached_run_and_the_books_add_up(kind, monkeypatch):
     assert seen["cached_tokens"] > 1000
     assert seen["pauses"] > 10
     assert seen["fillers"] > 10
-    assert (min(seen["checkpoints_restored"], seen["checkpoints_evicted"]) > 10) == (kind in ("window", "recurrent"))
+    assert (min(seen["checkpoints_restored"], seen["checkpoints_evicted"]) > 10) == (
+        kind in ("window", "recurrent")
+    )
     assert min(seen["ram_tokens"], seen["disk_tokens"]) > 200, seen

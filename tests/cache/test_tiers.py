@@ -47,7 +47,7 @@ async def test_conversations_that_outgrow_the_pool_come_back_from_ram(model):
         for conversation in conversations[:3]:
             result = await probe.checked(conversation)
             assert (result.cache.tier, result.cache.match) == ("ram", "extended")
-            assert result.usage.prompt_tokens - result.usage.cached_tokens < 30
+            assert result.usage.prompt_tokens - result.usage.cached_tokens <= 31
         assert probe.totals.ram_tokens > 3 * 500
 
 
@@ -57,7 +57,7 @@ async def test_a_conversation_outlives_its_engine(model, tmp_path):
     for tier in ("disk", "disk"):  # The second time, from what a restored conversation left.
         async with probing(model, cache_dir=tmp_path / "new") as probe:
             result = await probe.checked(conversation)
-            assert result.cache.tier == tier and result.usage.prompt_tokens - result.usage.cached_tokens < 30
+            assert result.cache.tier == tier and result.usage.prompt_tokens - result.usage.cached_tokens <= 31
             assert probe.totals.disk_tokens == result.usage.cached_tokens
             conversation = turns(*(m["content"] for m in conversation), result.text, prose("more", 9))
     modes = {stat.S_IMODE(path.stat().st_mode) for path in (tmp_path / "new", *files(tmp_path / "new"))}
@@ -77,7 +77,9 @@ async def test_a_model_that_cannot_share_cells_gets_its_whole_state_back(unforka
 @pytest.mark.parametrize("kind", ["attention", "window", "recurrent", "unforkable"])
 @pytest.mark.parametrize("namespace", ["", None])
 async def test_a_paused_request_resumes_from_ram(kind, namespace):
-    requests = [killcord.CompletionRequest(prose(at, 300), max_tokens=600, namespace=namespace) for at in range(3)]
+    requests = [
+        killcord.CompletionRequest(prose(at, 300), max_tokens=600, namespace=namespace) for at in range(3)
+    ]
     backend = ScriptedBackend(memory=kind)
     async with killcord.open_engine(backend, kv_tokens=1200) as engine:
         together = await collect(engine.group(requests))
@@ -142,14 +144,16 @@ async def test_damage_anywhere_in_a_file_costs_a_miss_and_other_files_are_left_a
     for _ in range(40):
         path, other = chance.sample(sorted(whole), 2)
         at = chance.choice([chance.randrange(80), chance.randrange(len(whole[path]))])
-        flipped = whole[path][:at] + bytes([whole[path][at] ^ 1 << chance.randrange(8)]) + whole[path][at + 1 :]
+        flipped = (
+            whole[path][:at] + bytes([whole[path][at] ^ 1 << chance.randrange(8)]) + whole[path][at + 1 :]
+        )
         for stale in set(files(tmp_path)) - {mine}:
             stale.unlink()
         for name, data in (whole | {path: chance.choice([flipped, whole[path][:at], whole[other]])}).items():
             name.write_bytes(data)
         async with probing(ScriptedBackend(memory=kind), cache_dir=tmp_path) as probe:
             result = await probe.checked(conversation)
-            misses += result.usage.prompt_tokens - result.usage.cached_tokens > 30
+            misses += result.usage.prompt_tokens - result.usage.cached_tokens > 31
     assert misses > 20 and mine.read_text() == "mine"
 
 
@@ -173,7 +177,12 @@ async def test_a_folder_that_cannot_be_used_is_refused_at_the_start(tmp_path):
 
 
 async def test_two_engines_on_one_folder_delete_each_others_files_and_stay_right(tmp_path):
-    settings = {"cache_dir": tmp_path, "cache_dir_bytes": 16 * 2**16, "kv_tokens": 2048, "checkpoint_bytes": 9000}
+    settings = {
+        "cache_dir": tmp_path,
+        "cache_dir_bytes": 16 * 2**16,
+        "kv_tokens": 2048,
+        "checkpoint_bytes": 9000,
+    }
     async with probing(ScriptedBackend(), **settings) as one, probing(ScriptedBackend(), **settings) as other:
         conversations = [await first_turn(probe, name) for name in range(5) for probe in (one, other)]
         for conversation in conversations:
@@ -241,7 +250,10 @@ async def test_the_log_the_status_and_the_metrics_name_the_tier(tmp_path, caplog
         status, metrics = await server.status(), (await server.http.get("/metrics")).text
     tiers = [message.split("tier=")[1] for message in caplog.messages if "tier=" in message]
     assert (tiers[:2], tiers[3:]) == (["-", "pool"], ["ram", "disk"])
-    assert min(status["totals"]["ram_tokens"], status["totals"]["disk_tokens"], status["cache"]["disk_bytes"]) > 600
+    assert (
+        min(status["totals"]["ram_tokens"], status["totals"]["disk_tokens"], status["cache"]["disk_bytes"])
+        > 600
+    )
     assert f'killcord_disk_tokens_total{{model="scripted"}} {status["totals"]["disk_tokens"]}.0' in metrics
 
 

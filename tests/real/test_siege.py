@@ -5,10 +5,10 @@ import sys
 import pytest
 
 from support.processes import REAL, server_process
-from support.siege import besiege
+from support.siege import FLAGS, besiege
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads and caps memory as Linux does")
 def test_costly_requests_hurt_no_other(smollm):
-    with server_process(*REAL, smollm) as (process, url):
+    with server_process(*REAL, smollm, *FLAGS) as (process, url):
         besiege(process, url, count=100, seed=1).check()

@@ -151,7 +151,8 @@ def with_token_lists(chance, leaves):
             return "/detokenize", {"tokens": [chance.randrange(49_000)] * count}
         case 1:
             return COMPLETIONS, {
-                "prompt": [chance.choice([[], {}, "", 0.5, 1e308, [[]]])] * 2 * count,
+                "prompt": chance.choice([[[]] * 2, [{}] * 2, [""] * 2, [0.5], [1e308], [[[]]]])
+                * (count - 99 * (count > 99)),
                 "max_tokens": 1,
             }
         case 2:

@@ -5,7 +5,6 @@ import os
 import random
 import subprocess
 import sys
-import threading
 import time
 from pathlib import Path
 
@@ -40,7 +39,9 @@ def kill_while_writing(folder, seed):
                 cached += result.usage.cached_tokens
         return cached
 
-    with subprocess.Popen([sys.executable, "-P", __file__, folder, str(seed)], stdout=subprocess.PIPE) as engine:
+    with subprocess.Popen(
+        [sys.executable, "-P", __file__, folder, str(seed)], stdout=subprocess.PIPE
+    ) as engine:
         assert engine.stdout.readline()
         engine.kill()
     return trio.run(check)

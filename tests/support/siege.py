@@ -21,6 +21,7 @@ import trio
 
 MEMORY_CAP = 2 * 2**30  # of address space, beyond what the server has at rest
 CLIENTS = 6
+FLAGS = ("--checkpoint-bytes", 2**24)  # The cache is meant to fill its budget, which is gigabytes by default.
 
 
 @dataclass

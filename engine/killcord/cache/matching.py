@@ -1,6 +1,6 @@
 """What the cache can do for a sequence that is about to start, and why no more."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from killcord.cache.checkpoints import NEAR, Checkpoints
 from killcord.cache.operations import Checkpoint
@@ -22,9 +22,7 @@ class Match:
     leader: Entry | None
     promised: int
     stored: Stored | None = None
-
-    def with_stored(self, stored: Stored) -> "Match":
-        return replace(self, length=stored.end, checkpoint=None, leader=None, stored=stored)
+    waits: bool = False  # for what is stored to arrive
 
     @property
     def shared(self) -> int:

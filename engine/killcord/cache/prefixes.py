@@ -10,6 +10,7 @@ Between calls:
 import math
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import replace
 
 from killcord.backend.protocol import BackendInfo
 from killcord.cache.blocks import BLOCK, Block, BlockStore, Disk, Line
@@ -88,7 +89,14 @@ class PrefixCache:
         line = entry.line = entry.line or Line(sequence)
         beyond = match.promised if match.leader else match.length
         stored = self.tiers.find(line, sequence.length - 1, match.cells, beyond, self._room_for_blocks())
-        return match.with_stored(stored) if stored else match
+        if stored is None:
+            return match
+        # Cells that another is restoring are shared once they are there.
+        coming = (
+            min(its[-1].end, match.overlaps.get(self._entries[s], 0)) for s, its in self._restores.items()
+        )
+        waits = not stored.is_ready or max(coming, default=0) >= stored.start + BLOCK
+        return replace(match, length=stored.end, checkpoint=None, leader=None, stored=stored, waits=waits)
 
     def leader_of(self, match: Match) -> Sequence | None:
         return self._running[match.leader] if match.leader else None
@@ -136,7 +144,8 @@ class PrefixCache:
         if sequence.state == "waiting":
             is_lost = not match.length and match.known >= _WORTH_REUSING
             self.counts.update(cached_tokens=match.length, full_recomputations=is_lost)
-            self.counts[f"{report.tier}_tokens"] += match.length - match.shared
+            if match.stored:
+                self.counts[f"{match.stored.tier}_tokens"] += match.length - match.shared
         if match.checkpoint:
             match.checkpoint.used_at = self._now
             self.counts["checkpoints_restored"] += 1

@@ -13,8 +13,26 @@ from killcord.values.events import Tier
 
 _READS_AT_ONCE = 4  # so that a hang-up stops a restore
 _KEPT_STATES = 3  # the last user message, the reply's start and its end. Landmarks are kept too.
-_GUESSED_RATE = 1e9  # bytes a second
-_LEAST_TIMED = 2**20  # bytes; the time for fewer is mostly that of the call
+
+
+class _Speed:
+    """Of copying or reading. A block counts as at least a megabyte, for what any call costs."""
+
+    def __init__(self) -> None:
+        self.is_measured = False
+        self._rate = 1e9  # bytes a second
+
+    def seconds(self, sizes: Iterable[int]) -> float:
+        return sum(max(size, 2**20) for size in sizes) / self._rate
+
+    def learn(self, sizes: list[int], seconds: float) -> None:
+        if sizes and seconds > 0:
+            self._rate *= (self.seconds(sizes) / seconds) ** (0.5 if self.is_measured else 1)
+            self.is_measured = True
+
+    def doubt(self) -> None:
+        """One that was once low would otherwise never be measured again."""
+        self._rate *= 1.02
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,14 +75,15 @@ class Tiers:
         self._model = model
         self._forecast = forecast
         self._seconds = seconds
-        self._copy_rate = self._read_rate = _GUESSED_RATE
-        self._token_bytes = math.inf
+        self._copying, self._reading_speed = _Speed(), _Speed()
+        self._block_bytes = 0
         self._reading: set[bytes] = set()
         self._private: dict[str, list[Block]] = {}
 
     @property
     def blocks_a_step(self) -> int:
-        return max(1, int(self._seconds * self._copy_rate / (BLOCK * self._token_bytes)))
+        is_known = self._copying.is_measured and self._block_bytes
+        return max(1, int(self._seconds / self._copying.seconds([self._block_bytes]))) if is_known else 1
 
     def find(self, line: Line, limit: int, cells: int, usable: int, room: int) -> Stored | None:
         """The pool has `cells` of the first `limit` tokens, and can go on from `usable`. Asks for what is on
@@ -131,7 +150,7 @@ class Tiers:
 
     def arrived(self, block: Block, data: bytes) -> None:
         if block.end - block.start == BLOCK:
-            self._token_bytes = len(data) / BLOCK
+            self._block_bytes = len(data)
         self.store.arrived(block, data)
 
     def forget(self, namespace: str) -> None:
@@ -146,11 +165,14 @@ class Tiers:
                 if data is None:
                     self.store.left_disk(block, was_being_read=was_being_read)
                 else:
-                    self._read_rate = _learnt(self._read_rate, len(data), seconds)
+                    self._reading_speed.learn([len(data)], seconds)
                     self.arrived(block, data)
 
     def learn(self, operations: Iterable[Operation], seconds: float) -> None:
-        self._copy_rate = _learnt(self._copy_rate, sum(map(_bytes_of, operations)), seconds)
+        copies = [operation for operation in operations if isinstance(operation, Import | Export)]
+        self._copying.learn(
+            [len(it.data) if isinstance(it, Import) else it.block.size for it in copies], seconds
+        )
 
     def _cells(self, line: Line, limit: int, cells: int, room: int) -> tuple[list[Block], int, bool]:
         blocks, known, is_extended = [], cells, False
@@ -179,24 +201,16 @@ class Tiers:
         return may_come and block.end <= self._model.kv_tokens
 
     def _is_quicker(self, blocks: list[Block], start: int, end: int) -> bool:
-        copied, read = sum(block.size for block in blocks), sum(b.size for b in blocks if b.data is None)
-        if copied / self._copy_rate + read / self._read_rate <= self._forecast(start, end - start):
+        """Or slower by too little to tell."""
+        seconds = self._copying.seconds(block.size for block in blocks)
+        seconds += self._reading_speed.seconds(block.size for block in blocks if block.data is None)
+        if seconds <= self._forecast(start, end - start) + self._seconds:
             return True
-        # A rate that was once low would otherwise never be measured again.
-        self._copy_rate, self._read_rate = 1.02 * self._copy_rate, 1.02 * self._read_rate
+        self._copying.doubt()
+        self._reading_speed.doubt()
         return False
 
     def _expect(self, line: Line, block: Block) -> None:
         self.store.expect(block)
         if line.is_private:
             self._private.setdefault(line.namespace, []).append(block)
-
-
-def _learnt(rate: float, size: int, seconds: float) -> float:
-    return math.sqrt(rate * size / seconds) if size >= _LEAST_TIMED and seconds > 0 else rate
-
-
-def _bytes_of(operation: Operation) -> int:
-    if isinstance(operation, Import):
-        return len(operation.data)
-    return operation.block.size if isinstance(operation, Export) else 0

@@ -92,7 +92,7 @@ class Admission:
                 match = self._match(sequence)
                 if leader := self._cache.leader_of(match):
                     computes, end = leader, match.promised
-                elif match.stored and not match.stored.is_ready:
+                elif match.waits:
                     continue
                 elif not self._admit(sequence, match):
                     refusals += 1

@@ -37,7 +37,7 @@ class Budget:
         size, target = tuning.SMALLEST_BATCH, max(self._target, 2 * self.cost.stream_seconds(load))
         while 2 * size <= self._model.max_batch:
             seconds = self.cost.seconds(load.with_prompt(start, max(0, 2 * size - load.tokens)))
-            if seconds > target and size >= 2 * load.streams:
+            if seconds > target and size - load.streams >= tuning.SMALLEST_BATCH // 2:
                 if self._doublings.is_due(size) and self._can_try(size, load, start, wanted):
                     size = size if self._last[:2] == (size // 2, start) else size // 2
                     break
@@ -48,7 +48,7 @@ class Budget:
 
     def _pays_to_double(self, size: int, seconds: float) -> bool:
         """Judged by the doubling before it, so that no step is made too long just to find out."""
-        ratios, within = self._doublings.ratios, seconds <= tuning.STRETCH * self._target
+        ratios, within = self._doublings.ratios, seconds * self.cost.overrun <= tuning.STRETCH * self._target
         if (ratio := ratios.get(size, ratios.get(2 * size))) is None:
             return within
         return 1 - ratio / 2 >= (tuning.WORTH_STRETCHING if within else tuning.WORTH_ANY_WAIT)

@@ -8,6 +8,7 @@ from killcord.scheduling import tuning
 
 _LEARNING_RATE = 0.7
 _GUESSING_STEPS = 8
+_FADING = 0.9
 _LARGEST_SURPRISE = 4  # a step that was suspended with its process says little about the next
 
 
@@ -32,6 +33,7 @@ class StepCost:
     """Seconds as a weighted sum of a `Load`'s terms."""
 
     def __init__(self, model: BackendInfo) -> None:
+        self.overrun = 1.0  # the most by which a recent prompt's step outlasted its forecast
         self._tile = model.tile
         self._rates = [model.guessed_token_seconds * weight for weight in (4, 1, 1, 1 / 700, 1 / 1500)]
         self._steps = 0
@@ -57,6 +59,8 @@ class StepCost:
         # A gross error in the first guess is one of scale, and concerns every rate alike. A later one
         # is a neighbour's doing, and scaling by those would wear down the rates that are seldom used.
         self._steps += 1
+        if load.prompt_tokens and self._steps > _GUESSING_STEPS:
+            self.overrun = max(min(error, 2), self.overrun**_FADING)
         scale = error / fine if self._steps <= _GUESSING_STEPS else 1
         self._rates = [
             rate * scale * fine ** (_LEARNING_RATE * rate * amount / expected)

@@ -109,7 +109,7 @@ class Scheduler:
     def _add_streams(self, plan: Plan) -> None:
         """One has no token pending while it waits for its grammar, and several once that has forced some."""
         streams = [s for s in self.admission.running if s.state == "decode" and s.pending]
-        most = max(1, tuning.SMALLEST_BATCH // max(1, sum(stream.pending > 1 for stream in streams)))
+        most = max(1, tuning.SMALLEST_BATCH // 2 // max(1, sum(stream.pending > 1 for stream in streams)))
         for stream in streams:
             plan.work[stream] = self._chunk(stream, min(stream.pending, most))
         chunks = plan.work.values()

@@ -16,7 +16,7 @@ MOST_REFUSALS = 16
 # Smaller batches use no device well. Larger ones are doublings of this.
 SMALLEST_BATCH = 64
 # A batch may grow to this many times the step's target while that makes its tokens cheaper.
-STRETCH = 3
+STRETCH = 3.5
 # It doubles within that if the last doubling saved the first share of a token's time, and beyond that if it
 # saved the second, as where each batch moves the weights to a GPU.
 WORTH_STRETCHING, WORTH_ANY_WAIT = 0.1, 0.25

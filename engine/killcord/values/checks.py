@@ -17,7 +17,14 @@ from killcord.values.errors import InvalidRequest
 
 MAX_DEPTH = 64
 MAX_VALUES = 1_000_000
-_PLAIN: Any = ((str, str.__str__), (Integral, int), (Real, float), (os.PathLike, os.fspath), (Mapping, dict), (Iterable, list))
+_PLAIN: Any = (
+    (str, str.__str__),
+    (Integral, int),
+    (Real, float),
+    (os.PathLike, os.fspath),
+    (Mapping, dict),
+    (Iterable, list),
+)
 
 
 def refusal(place: str, complaint: str) -> InvalidRequest:

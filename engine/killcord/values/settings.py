@@ -61,7 +61,8 @@ class Settings:
         Meta(ge=0, description="RAM for the cache, beside the pool. Default: a quarter of the free."),
     ] = None
     cache_dir: Annotated[
-        str | PathLike[str] | None, Meta(min_length=1, description="A folder in which conversations outlive the process.")
+        str | PathLike[str] | None,
+        Meta(min_length=1, description="A folder in which conversations outlive the process."),
     ] = None
     cache_dir_bytes: Annotated[int, Meta(ge=0, description="The most that it holds.")] = 16 * 2**30
     drafts: Annotated[bool, Meta(description="Compute guessed tokens ahead.")] = True

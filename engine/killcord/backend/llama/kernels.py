@@ -1,7 +1,7 @@
 """Gives each batch the quicker of llama.cpp's two CPU kernels for quantized weights.
 
-llama.cpp repacks such weights at load for a kernel that is quickest for a few tokens. Its kernel for weights as
-they lie in the file can be half as quick again for many. It chooses by where a tensor lies, so before each
+llama.cpp repacks such weights at load, for a kernel that is quickest for a few tokens. Its kernel for plain
+weights can be half as quick again for many. It chooses by where a tensor lies, so before each
 batch the tensors are pointed at the one copy or the other. Both hold the same numbers.
 """
 
@@ -31,7 +31,9 @@ _NEVER = 2**31
 _WORTH_IT = 0.95
 _REPEATS = 3
 _MOST_ROWS = 4096  # of a tensor that is timed
-_GET_TENSOR = "_ZNK11llama_model10get_tensorEPKc"  # llama_model::get_tensor, which Windows builds do not export
+_GET_TENSOR = (
+    "_ZNK11llama_model10get_tensorEPKc"  # llama_model::get_tensor, which Windows builds do not export
+)
 _F32, _WEIGHTS = 0, 1  # ggml's numbers for that type, and for that use of a buffer
 
 
@@ -93,7 +95,11 @@ class Kernels:
         self._resources = ExitStack()
         self._families = defaultdict[tuple[int, bool], _Family](_Family)
         # The file's pages then stay in use too, which must not push the pool or anything else out.
-        if files.mapped and machine.spare_memory(0) > 2 * files.size and hasattr(llama_cpp.llama_cpp._lib, _GET_TENSOR):
+        if (
+            files.mapped
+            and machine.spare_memory(0) > 2 * files.size
+            and hasattr(llama_cpp.llama_cpp._lib, _GET_TENSOR)
+        ):
             for path, descriptor in files.descriptors.items():
                 self._add(list(_repacked(model, path)), descriptor)
 
@@ -143,7 +149,8 @@ def _repacked(model: llama_cpp.llama_model_p, path: Path) -> Iterator[tuple[_Ten
                 and (tensor := found.contents).name == name
                 and tensor.buffer
                 and _call("ggml_backend_buffer_name", c_char_p, c_void_p(tensor.buffer)) == b"CPU_REPACK"
-                and _call("ggml_nbytes", c_size_t, found) == _call("gguf_get_tensor_size", c_size_t, gguf, index)
+                and _call("ggml_nbytes", c_size_t, found)
+                == _call("gguf_get_tensor_size", c_size_t, gguf, index)
             ):
                 yield tensor, start + _call("gguf_get_tensor_offset", c_size_t, gguf, index)
     finally:
@@ -152,14 +159,23 @@ def _repacked(model: llama_cpp.llama_model_p, path: Path) -> Iterator[tuple[_Ten
 
 def _remembered_or_measured(family: _Family, threads: int) -> int:
     largest = max((tensor.ne[0] * tensor.ne[1], tensor.ne[0], tensor.type) for tensor, _, _ in family.tensors)
-    circumstances = (llama_cpp.__version__, llama_cpp.llama_print_system_info(), platform.node(), threads, largest)
+    circumstances = (
+        llama_cpp.__version__,
+        llama_cpp.llama_print_system_info(),
+        platform.node(),
+        threads,
+        largest,
+    )
     path = cache_root() / "kernels" / hashlib.sha256(repr(circumstances).encode()).hexdigest()[:32]
     with suppress(OSError, ValueError):
         return int(path.read_text())
     alike = cycle(one for one in family.tensors if (one[0].ne[0] * one[0].ne[1], one[0].ne[0]) == largest[:2])
     least = _NEVER
     for tokens in _BATCHES:
-        times = [[_seconds(*next(alike), plain, tokens, threads) for plain in (False, True)] for _ in range(_REPEATS)]
+        times = [
+            [_seconds(*next(alike), plain, tokens, threads) for plain in (False, True)]
+            for _ in range(_REPEATS)
+        ]
         repacked, plain = np.min(times, axis=0)
         if plain > _WORTH_IT * repacked:
             break
@@ -170,7 +186,9 @@ def _remembered_or_measured(family: _Family, threads: int) -> int:
     return least
 
 
-def _seconds(tensor: _Tensor, repacked: _Place, plain: _Place, is_plain: bool, tokens: int, threads: int) -> float:
+def _seconds(
+    tensor: _Tensor, repacked: _Place, plain: _Place, is_plain: bool, tokens: int, threads: int
+) -> float:
     """Of one multiplication, by the first rows of the tensor or of its first expert."""
     weights = (plain if is_plain else repacked).point(_Tensor.from_buffer_copy(tensor))
     weights.ne[1], weights.ne[2] = min(tensor.ne[1], _MOST_ROWS), 1
