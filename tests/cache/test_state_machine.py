@@ -72,18 +72,17 @@ class SlowDisk:
 
 
 class Machine(RuleBasedStateMachine):
-    def __init__(self, kind, seen):
+    def __init__(self, kind, has_disk, seen):
         super().__init__()
+        self.disk = SlowDisk() if has_disk else None
         self.kind = kind
         self.seen = seen
         self.uncached = loaded(kind, 4)
         self.history = [((), ())]  # the tokens and turn starts of every request so far
 
-    @initialize(
-        ids=st.sampled_from([4, 6, 30]), checkpoints=st.sampled_from([0, 0.6, 2, 7, 100]), disk=st.booleans()
-    )
-    def start(self, ids, checkpoints, disk):
-        self.sizes, self.disk = (ids, checkpoints), SlowDisk() if disk else None
+    @initialize(ids=st.sampled_from([4, 6, 30]), checkpoints=st.sampled_from([0, 0.6, 2, 7, 100]))
+    def start(self, ids, checkpoints):
+        self.sizes = ids, checkpoints
         self.open(*self.sizes)
 
     def open(self, ids, checkpoints):
@@ -181,9 +180,10 @@ class Machine(RuleBasedStateMachine):
         del self.disk.files[key := data.draw(st.sampled_from(list(self.disk.files)))]
         self.disk.told += [] if unnoticed else [DiskNews(key)]
 
-    @precondition(lambda self: self.disk and self.disk.files)
-    @rule()
-    def crash_and_restart(self):
+    @precondition(lambda self: self.disk)
+    @rule(steps=st.sampled_from([0, 20, 300]))
+    def crash_and_restart(self, steps):
+        self.step(steps)
         self.seen.update(self.cache.counts)
         self.disk.asked.clear()
         self.disk.told.clear()
@@ -256,14 +256,15 @@ class Machine(RuleBasedStateMachine):
             self.seen.update(self.cache.counts)
 
 
+@pytest.mark.parametrize("has_disk", [False, True])
 @pytest.mark.parametrize("kind", ["attention", "window", "recurrent", "unforkable"])
-def test_output_equals_an_uncached_run_and_the_books_add_up(kind, monkeypatch):
+def test_output_equals_an_uncached_run_and_the_books_add_up(kind, has_disk, monkeypatch):
     monkeypatch.setattr("killcord.scheduling.tuning.MOST_FOREIGN_CELLS", POOL // 5)
     for module in ("blocks", "tiers", "prefixes"):
         monkeypatch.setattr(f"killcord.cache.{module}.BLOCK", BLOCK)
     seen = Counter()
     run_state_machine_as_test(
-        lambda: Machine(kind, seen), settings=settings(max_examples=60, stateful_step_count=40)
+        lambda: Machine(kind, has_disk, seen), settings=settings(max_examples=60, stateful_step_count=40)
     )
     assert seen["cached_tokens"] > 1000
     assert seen["pauses"] > 10
@@ -271,4 +272,4 @@ def test_output_equals_an_uncached_run_and_the_books_add_up(kind, monkeypatch):
     assert (min(seen["checkpoints_restored"], seen["checkpoints_evicted"]) > 10) == (
         kind in ("window", "recurrent")
     )
-    assert min(seen["ram_tokens"], seen["disk_tokens"]) > 200, seen
+    assert seen["disk_tokens" if has_disk else "ram_tokens"] > 200, seen

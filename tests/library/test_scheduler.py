@@ -16,7 +16,7 @@ from killcord.testing import ScriptedBackend
 from killcord.values.sequence import Prompt, Sequence
 from support.engines import collect
 
-SCRIPTED = replace(ScriptedBackend().load(killcord.Settings(), None).info, tile=64)
+SCRIPTED = replace(ScriptedBackend().load(killcord.Settings(), None).info, tile=64, can_export=False)
 
 
 class Simulation:
