@@ -259,3 +259,21 @@ async def test_the_log_the_status_and_the_metrics_name_the_tier(tmp_path, caplog
 
 def test_a_kill_in_the_middle_of_a_write_leaves_a_folder_that_serves(tmp_path):
     assert sum(kill_while_writing(tmp_path, seed) for seed in range(4)) > 1500
+
+
+async def test_a_conversation_keeps_about_one_state_a_turn_and_an_old_turn_can_be_retried(tmp_path):
+    history = [SYSTEM]
+    for turn in range(12):
+        async with probing(ScriptedBackend(memory="recurrent"), cache_dir=tmp_path) as probe:
+            for question in (prose(turn, 40), prose(-turn, 40), prose(turn + 99, 40)):
+                history += [question, (await probe.ask(turns(*history, question))).text]
+                await until(lambda: not probe.engine._runtime.worker._scheduler.cache.has_unsaved)
+    async with probing(ScriptedBackend(memory="recurrent"), cache_dir=tmp_path) as probe:
+        states = [
+            block
+            for block in probe.engine._runtime.worker._scheduler.cache.store.by_key.values()
+            if block.is_state
+        ]
+        assert len(states) <= 36 + 2 * 12  # Those that a restart finds are all kept.
+        retry = await probe.checked(turns(*history[:20]))
+        assert retry.usage.prompt_tokens - retry.usage.cached_tokens < 70

@@ -35,6 +35,7 @@ class Block:
     size: int = 0
     data: bytes | None = None  # while it is in RAM
     on_disk: bool = False
+    is_passing: bool = False  # a state around a reply, which the next turn's states replace
     on_its_way: bool = False  # to RAM, from the pool or from the disk
     key: bytes = field(init=False)
 

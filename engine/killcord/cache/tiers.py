@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from killcord.backend.protocol import BackendInfo
@@ -91,7 +91,8 @@ class Tiers:
         blocks, known, is_extended = self._cells(line, limit, cells, room)
         end = min(known, limit)
         if self._model.needs_checkpoints or not self._model.can_fork:
-            if (state := self._state(line, usable, end if self._model.can_fork else limit)) is None:
+            states = self._states(line, usable, end if self._model.can_fork else limit)
+            if (state := next((one for one in states if self._is_within_reach(line, one)), None)) is None:
                 return None
             end, known, is_extended = state.end, max(known, state.end), is_extended or not blocks
             blocks = [*(block for block in blocks if block.start < end > cells), state]
@@ -127,15 +128,20 @@ class Tiers:
                 self._expect(line, block := wanted)
                 operations.append(Export(sequence_id, block))
             chain += [block] if block else []
-        for checkpoint in checkpoints:
-            if checkpoint.position > start and (
-                checkpoint.landmark or checkpoint in checkpoints[-_KEPT_STATES:]
-            ):
-                wanted = line.state_at(checkpoint.position)
-                if wanted.key not in self.store.by_key:
-                    self._expect(line, wanted)
-                    operations.append(Keep(checkpoint, wanted))
-                chain.append(self.store.by_key[wanted.key])
+        kept = [one for one in checkpoints if one.landmark or one in checkpoints[-_KEPT_STATES:]]
+        for checkpoint in (one for one in kept if one.position > start):
+            wanted = line.state_at(checkpoint.position)
+            if wanted.key not in self.store.by_key:
+                wanted.is_passing = (
+                    not checkpoint.landmark and checkpoint is not checkpoints[-_KEPT_STATES:][0]
+                )
+                self._expect(line, wanted)
+                operations.append(Keep(checkpoint, wanted))
+            chain.append(self.store.by_key[wanted.key])
+        if len(checkpoints) >= _KEPT_STATES and checkpoints[-_KEPT_STATES].position > start:
+            for state in list(self._states(line, 0, checkpoints[-_KEPT_STATES].position - 1)):
+                if state.is_passing and state not in chain:
+                    self.store.remove(state)
         chain.sort(key=lambda block: block.end)
         self.store.touch(chain)
         self.store.persist(chain)
@@ -186,15 +192,12 @@ class Tiers:
                 break
         return blocks, known, is_extended
 
-    def _state(self, line: Line, after: int, end: int) -> Block | None:
-        states = (
-            state
-            for index in range(end // BLOCK, after // BLOCK - 1, -1)
-            for state in self.store.states(line.parents[index], line.pieces[index])
-        )
-        return next(
-            (state for state in states if state.end <= end and self._is_within_reach(line, state)), None
-        )
+    def _states(self, line: Line, start: int, end: int) -> Iterator[Block]:
+        """The latest first."""
+        for index in range(end // BLOCK, start // BLOCK - 1, -1):
+            yield from (
+                one for one in self.store.states(line.parents[index], line.pieces[index]) if one.end <= end
+            )
 
     def _is_within_reach(self, line: Line, block: Block) -> bool:
         may_come = block.data is not None or block.on_its_way or block.key not in line.fetched

@@ -60,12 +60,13 @@ class Budget:
 
     def spend(self, load: Load, start: int, seconds: float, *, streams_waited: bool) -> None:
         """After every step. `start` is where its first prompt stood."""
+        on_streams = seconds
         if load.prompt_tokens:
+            on_streams *= min(1, self.cost.stream_seconds(load) / self.cost.seconds(load))
             if self._last[:2] == (load.tokens / 2, start):
                 self._doublings.add(load.tokens, self._last[2], seconds)
             self._doublings.count_step()
             self._last = (load.tokens, start + load.prompt_tokens, seconds)
-        on_streams = seconds * min(1, self.cost.stream_seconds(load) / self.cost.seconds(load))
         owed = self._owed + tuning.STREAMS_SHARE * (seconds - on_streams) - on_streams
         self._owed = max(0, owed) if load.streams or streams_waited else 0
         self._streams_waited = streams_waited

@@ -57,7 +57,8 @@ class Scheduler:
         self.cache.hear_from_disk()
         self.admission.preempt()
         self._add_streams(plan)
-        if not plan.work or self._budget.allows_prompts:
+        has_others = self.admission.waiting or len(plan.work) < len(self.admission.running)
+        if has_others and (not plan.work or self._budget.allows_prompts):
             self._add_prompts(plan)
         plan.expected_seconds = self._budget.cost.seconds(plan.load)
         plan.shortlists = self._shortlisting.wanted_for([s for s, its in plan.work.items() if its.outputs])

@@ -19,7 +19,7 @@ SMALLEST_BATCH = 64
 STRETCH = 3.5
 # It doubles within that if the last doubling saved the first share of a token's time, and beyond that if it
 # saved the second, as where each batch moves the weights to a GPU.
-WORTH_STRETCHING, WORTH_ANY_WAIT = 0.1, 0.25
+WORTH_STRETCHING, WORTH_ANY_WAIT = 0.05, 0.25
 # On the CPU a mixed batch takes every token past the cells of all. Beyond this many that the prompt does not
 # share, that costs more than a second pass through the weights, so streams and prompts take turns.
 MOST_FOREIGN_CELLS = 1024
