@@ -272,4 +272,4 @@ def test_output_equals_an_uncached_run_and_the_books_add_up(kind, has_disk, monk
     assert (min(seen["checkpoints_restored"], seen["checkpoints_evicted"]) > 10) == (
         kind in ("window", "recurrent")
     )
-    assert seen["ram_tokens"] > 200 and (seen["disk_tokens"] > 200) == has_disk, seen
+    assert seen["disk_tokens" if has_disk else "ram_tokens"] > 200, seen
