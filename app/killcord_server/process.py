@@ -2,16 +2,20 @@
 
 import ctypes
 import gc
+import operator
 import platform
 import sys
+from functools import cache, partial
 
 import psutil
+from trio_util import run_and_cancelling
 
 from killcord_server.http.service import Service
 
 _OWN_DESCRIPTORS = 256
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _SWITCH_SECONDS = 0.0005
+_BYTES_A_TRIM = 2**24
 QUIET_SECONDS = 2.0
 
 
@@ -31,15 +35,29 @@ def prepare(connections: int) -> None:
         mallopt(_M_TRIM_THRESHOLD, 32 * 2**20)
 
 
-async def tidy_when_quiet(service: Service) -> None:
-    """After a burst, give back what its connections left as garbage and as holes in the heap."""
-    while True:
-        await service.busy.wait_value(True)
-        await service.busy.wait_value(False, held_for=QUIET_SECONDS)
-        gc.collect()
-        if _has_glibc():
-            ctypes.CDLL(None).malloc_trim(0)
+async def tidy(service: Service) -> None:
+    """Give back garbage and the holes in the heap: after a burst, and amid large bodies."""
+
+    async def when_quiet() -> None:
+        while True:
+            await service.busy.wait_value(True)
+            await service.busy.wait_value(False, held_for=QUIET_SECONDS)
+            gc.collect()
+            _trim_heap()
+
+    async with run_and_cancelling(when_quiet):
+        while True:
+            await service.bytes_read.wait_value(
+                partial(operator.le, service.bytes_read.value + _BYTES_A_TRIM)
+            )
+            _trim_heap()
 
 
+def _trim_heap() -> None:
+    if _has_glibc():
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+@cache
 def _has_glibc() -> bool:
     return platform.libc_ver()[0] == "glibc"

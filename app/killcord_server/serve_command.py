@@ -112,7 +112,7 @@ async def _until_signalled(service: Service, announce: Callable[[], None]) -> No
         signal.signal(number, signal.SIG_DFL)
     with trio.open_signal_receiver(*watchdog.STOP_SIGNALS) as signals:
         announce()
-        async with run_and_cancelling(process.tidy_when_quiet, service):
+        async with run_and_cancelling(process.tidy, service):
             received = await anext(signals)
     if received == signal.SIGTERM:
         await server.drain(service)

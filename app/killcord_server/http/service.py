@@ -35,10 +35,12 @@ class Service:
 
     def __post_init__(self) -> None:
         self._parsing = Offloader()
+        self.bytes_read = AsyncValue(0)
 
     async def read(self, parse: Callable[[bytes], _Parsed]) -> _Parsed:
         """The request's body. A large one is parsed on a thread, so that the streams go on."""
         body = await lifetime().body.read()
+        self.bytes_read.value += len(body)
 
         def checked() -> _Parsed:
             check_json(body)
