@@ -9,10 +9,12 @@ import threading
 from contextlib import asynccontextmanager
 
 import pytest
+import trio
 
 import killcord
 from killcord.backend.llama import model as llama_model
 from killcord.backend.llama.loader import LlamaLoader
+from killcord.backend.protocol import NotRestored
 from killcord.runtime import disk
 from killcord.testing import ScriptedBackend
 from support.engines import collect, load, until, user
@@ -277,3 +279,87 @@ async def test_a_conversation_keeps_about_one_state_a_turn_and_an_old_turn_can_b
         assert len(states) <= 36 + 2 * 12  # Those that a restart finds are all kept.
         retry = await probe.checked(turns(*history[:20]))
         assert retry.usage.prompt_tokens - retry.usage.cached_tokens < 70
+
+
+class SlowExports(ScriptedBackend):
+    exports = 0
+
+    def export_cells(self, *arguments):
+        self.exports += 1
+        threading.Event().wait(0.03)
+        return super().export_cells(*arguments)
+
+
+async def test_a_conversation_that_fits_no_tier_is_copied_only_once(tmp_path):
+    backend = SlowExports()
+    limits = {"checkpoint_bytes": 3000, "cache_dir": tmp_path, "cache_dir_bytes": 3 * 2**16}
+    async with killcord.open_engine(backend, **limits) as engine:
+        await collect(engine.complete(prose("long", 3000), max_tokens=1))
+        await until(lambda: not engine._runtime.worker._scheduler.cache.has_unsaved)
+    assert backend.exports == 12
+
+
+@pytest.mark.parametrize("kind", ["attention", "recurrent"])
+async def test_a_long_conversation_that_loses_its_id_beside_a_stream_was_copied_ahead(kind):
+    backend = SlowExports(memory=kind, sequence_ids=5, token_seconds=0.0002)
+    async with killcord.open_engine(backend, slots=2, checkpoint_bytes=200_000) as engine:
+        await collect(engine.complete(prose("long", 3000), max_tokens=1))
+        async with engine.complete("go", max_tokens=30_000):
+            for number in range(40):
+                await collect(engine.complete(prose(number, 40), max_tokens=10))
+        result = await collect(engine.complete(prose("long", 3000) + "?", max_tokens=1))
+    assert (result.usage.cached_tokens, result.cache.tier) == (3000, "ram")
+
+
+async def test_a_burst_after_a_restart_finds_every_conversation_though_ram_holds_two(tmp_path):
+    requests = [killcord.CompletionRequest(prose(number, 1500), max_tokens=1) for number in range(8)]
+    async with killcord.open_engine(ScriptedBackend(), cache_dir=tmp_path) as engine:
+        await collect(engine.group(requests))
+
+    async def ask(request):
+        assert (await collect(engine.generate(request))).usage.cached_tokens == 1499
+
+    backend = ScriptedBackend(token_seconds=0.001)
+    async with (
+        killcord.open_engine(backend, cache_dir=tmp_path, slots=1, checkpoint_bytes=13_000) as engine,
+        trio.open_nursery() as nursery,
+    ):
+        for request in requests:
+            nursery.start_soon(ask, request)
+
+
+async def test_a_block_that_the_backend_refuses_fails_nobody(tmp_path):
+    class Refusing(ScriptedBackend):
+        def import_cells(self, *arguments):
+            raise NotRestored("no")
+
+    async with with_a_long_conversation_on_disk(tmp_path, Refusing(step_seconds=0.001)) as engine:
+        async with engine.chat(user("Hi"), max_tokens=300) as beside:
+            await collect(engine.complete(prose("long", 2000), max_tokens=1))
+            text = (await beside.collect()).text
+        assert text == (await collect(engine.chat(user("Hi"), max_tokens=300))).text
+
+
+async def test_a_failed_step_does_not_cost_what_is_on_the_disk(tmp_path):
+    backend = ScriptedBackend(memory="recurrent")
+    async with probing(backend, cache_dir=tmp_path) as probe:
+        conversation = await first_turn(probe, "a")
+    async with probing(backend, cache_dir=tmp_path) as probe:
+        backend.before_step = lambda step: 1 / 0
+        with pytest.raises(killcord.GenerationFailed):
+            await probe.ask(user("Hi"))
+        backend.before_step = None
+        assert (await probe.checked(conversation)).cache.tier == "disk"
+
+
+async def test_files_that_were_deleted_meanwhile_are_written_again(tmp_path):
+    async with probing(ScriptedBackend(), cache_dir=tmp_path) as probe:
+        await first_turn(probe, "a")
+        await until(lambda: len(files(tmp_path)) == 6)
+        for path in files(tmp_path):
+            path.unlink()
+        await first_turn(probe, "b")
+        await until(lambda: len(files(tmp_path)) == 4)
+        conversation = await first_turn(probe, "c")
+    async with probing(ScriptedBackend(), cache_dir=tmp_path) as probe:
+        assert (await probe.checked(conversation)).usage.cached_tokens > 1300

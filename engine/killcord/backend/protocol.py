@@ -112,6 +112,10 @@ class StepInterrupted(Exception):
     """The step was given up. Its sequences are as before it, unless the model needs checkpoints."""
 
 
+class NotRestored(RuntimeError):
+    """The backend refuses what was to be put back into its memory."""
+
+
 class Backend(Protocol):
     """Used by the worker thread alone, but for `tokenizer` and `set_interrupt`."""
 

@@ -56,7 +56,9 @@ class Line:
         self.pieces = [data[at : at + size] for at in range(0, len(data) + 1, size)]
         root = key_of(b"", self.namespace.encode())
         self.parents = list(accumulate(self.pieces[:-1], key_of, initial=root))
-        self.fetched: set[bytes] = set()  # Each is read once, or two lines could evict each other for ever.
+        # Each is read once until some sequence is admitted, or two lines could evict each other for ever.
+        self.fetched: set[bytes] = set()
+        self.has_read = False
 
     def block(self, start: int, end: int, *, is_state: bool) -> Block:
         tokens = self.pieces[start // BLOCK][: (end - start) * TOKEN_BYTES]
@@ -164,11 +166,17 @@ class BlockStore:
             if block in self._in_ram:
                 self._in_ram[block] = self._in_ram.pop(block)
 
-    def persist(self, blocks: list[Block]) -> None:
+    def renew(self, blocks: list[Block]) -> None:
+        """As `touch`, on the disk too."""
+        self.touch(blocks)
         if self.disk:
             self.disk.touch([block for block in blocks if block.on_disk])
             for block in blocks:
                 self._persist(block)
+
+    def drop_expected(self) -> None:
+        for block in [block for block in self._in_ram if block.on_its_way and not block.on_disk]:
+            self.remove(block)
 
     def shrink(self) -> None:
         while self.ram_bytes > self._room():

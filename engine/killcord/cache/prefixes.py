@@ -7,7 +7,6 @@ Between calls:
 - the checkpoints and the blocks in RAM are together within the budget.
 """
 
-import math
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
@@ -19,6 +18,7 @@ from killcord.cache.eviction import IdleEntries
 from killcord.cache.ledger import Ledger
 from killcord.cache.matching import Match, best_match, explain
 from killcord.cache.operations import Checkpoint, Clear, Cut, Forget, Import, Operation, Save
+from killcord.cache.saving import Saving
 from killcord.cache.tiers import Tiers
 from killcord.cache.tree import Entry, Tree
 from killcord.values.events import CacheReport
@@ -28,8 +28,6 @@ from killcord.values.status import CacheStatus
 
 _MOST_BYTES = 8 * 2**30
 _WORTH_REUSING = 64  # a known prefix this long that is computed from its start is a full recomputation
-_EVICTION_SHARES = 6  # times a step's usual copying, that an eviction may add while there are streams
-_FEW_IDS = 2
 
 
 class PrefixCache:
@@ -50,7 +48,12 @@ class PrefixCache:
         self._disk = disk
         self._has_tiers = model.can_export and self.budget > 0
         self._now = 0  # counts admissions, which is all the time that eviction needs
+        self._forget_blocks()
         self._empty()
+
+    def _forget_blocks(self) -> None:
+        self.store = BlockStore(self._disk, self._room_for_blocks)
+        self.tiers = Tiers(self.model, self.store, self._forecast, self._settings.step_seconds / 2)
 
     def _empty(self) -> None:
         self.tree = Tree()
@@ -58,15 +61,17 @@ class PrefixCache:
         self.checkpoints = None
         if self.model.needs_checkpoints and self.model.can_fork:
             self.checkpoints = Checkpoints(self.tree, self._settings.checkpoint_step, self.counts)
-        self.store = BlockStore(self._disk, self._room_for_blocks)
-        self.tiers = Tiers(self.model, self.store, self._forecast, self._settings.step_seconds / 2)
-        self.idle = IdleEntries(self.tree, self.ledger, self.checkpoints, self._save_evicted)
+        self.idle = IdleEntries(self.tree, self.ledger, self.checkpoints, self._before_cut)
+        self._saving = Saving(self.tiers, self.ledger, self.checkpoints)
         self._entries: dict[Sequence, Entry] = {}
         self._running: dict[Entry, Sequence] = {}
         self._restores: dict[Sequence, deque[Import]] = {}
 
-    def clear(self) -> None:
+    def clear(self, *, blocks_too: bool) -> None:
         """Start over, when the backend's memory is not what the ledger says. No sequence stays known."""
+        self.store.drop_expected()
+        if blocks_too:
+            self._forget_blocks()
         self._empty()
         self.ledger.operations.append(Clear())
 
@@ -97,6 +102,10 @@ class PrefixCache:
         )
         waits = not stored.is_ready or max(coming, default=0) >= stored.start + BLOCK
         return replace(match, length=stored.end, checkpoint=None, leader=None, stored=stored, waits=waits)
+
+    def fetch(self, sequence: Sequence, match: Match) -> None:
+        if (line := self._entries[sequence].line) and match.stored:
+            self.tiers.fetch(line, match.stored)
 
     def leader_of(self, match: Match) -> Sequence | None:
         return self._running[match.leader] if match.leader else None
@@ -137,6 +146,9 @@ class PrefixCache:
         entry.held = entry.reached = match.shared
         self._running[entry] = sequence
         entry.line = None
+        for other in self._entries.values():
+            if other.line:
+                other.line.fetched.clear()
         if match.stored:
             self._restores[sequence] = match.stored.operations(entry.sequence_id)
 
@@ -178,18 +190,7 @@ class PrefixCache:
                 self.advance(sequence)
 
     def save_ahead(self) -> None:
-        """Copy a step's worth of the parked entries: all for the disk, or else those that may soon have to
-        give up their id, and are too long to be copied then."""
-        if self._disk.is_behind if self._disk else len(self.ledger.free_ids) > _FEW_IDS:
-            return
-        blocks, has_room = self.tiers.blocks_a_step, 2 * self.store.ram_bytes < self._room_for_blocks()
-        for entry in self.idle.parked:
-            if entry.is_unsaved and (
-                self._disk or (has_room and entry.held > _EVICTION_SHARES * blocks * BLOCK)
-            ):
-                entry.is_unsaved = not self._save(entry, 0, blocks)
-                if self.ledger.operations:
-                    return
+        self._saving.ahead(self.idle.parked)
 
     def hear_from_disk(self) -> None:
         if self._disk:
@@ -198,7 +199,7 @@ class PrefixCache:
 
     @property
     def has_unsaved(self) -> bool:
-        return bool(self._disk) and any(entry.is_unsaved for entry in self.idle.parked)
+        return bool(self._disk) and any(entry.saved_to is not None for entry in self.idle.parked)
 
     def id_of(self, sequence: Sequence) -> int:
         return self._entries[sequence].sequence_id
@@ -244,7 +245,7 @@ class PrefixCache:
             self.idle.discard(entry)
             return
         if self._has_tiers:
-            entry.line, entry.is_unsaved = Line(sequence), not sequence.is_private
+            entry.line, entry.saved_to = Line(sequence), None if sequence.is_private else 0
         self.idle.park(entry, self._now)
 
     def forget_if_unused(self, namespace: str) -> None:
@@ -301,20 +302,6 @@ class PrefixCache:
         elif self._has_tiers and not self.model.can_fork:
             self.ledger.operations += self.tiers.save_whole(Line(sequence), entry.sequence_id, entry.held)
 
-    def _save_evicted(self, entry: Entry, length: int) -> None:
-        """The entry is about to be cut to `length`."""
-        if entry.line:
-            has_streams = any(sequence.state == "decode" for sequence in self._running.values())
-            self._save(
-                entry, length, _EVICTION_SHARES * self.tiers.blocks_a_step if has_streams else math.inf
-            )
-
-    def _save(self, entry: Entry, start: int, most: float) -> bool:
-        assert entry.line
-        placed = self.checkpoints.along(entry, entry.held) if self.checkpoints else []
-        checkpoints = [checkpoint for _, checkpoint in placed]
-        operations, is_done = self.tiers.save(
-            entry.line, entry.sequence_id, start, entry.held, checkpoints, most
-        )
-        self.ledger.operations += operations
-        return is_done
+    def _before_cut(self, entry: Entry, length: int) -> None:
+        has_streams = any(sequence.state == "decode" for sequence in self._running.values())
+        self._saving.before_cut(entry, length, has_streams=has_streams)

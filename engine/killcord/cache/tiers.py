@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from statistics import median
 
 from killcord.backend.protocol import BackendInfo
 from killcord.cache.blocks import BLOCK, Block, BlockStore, Line
@@ -19,20 +20,27 @@ class _Speed:
     """Of copying or reading. A block counts as at least a megabyte, for what any call costs."""
 
     def __init__(self) -> None:
-        self.is_measured = False
-        self._rate = 1e9  # bytes a second
+        self._rates = deque[float](maxlen=8)  # in bytes a second
 
-    def seconds(self, sizes: Iterable[int]) -> float:
-        return sum(max(size, 2**20) for size in sizes) / self._rate
+    def usual_seconds(self, size: int) -> float:
+        return _weight([size]) / median(self._rates) if self._rates else math.inf
+
+    def least_seconds(self, sizes: Iterable[int]) -> float:
+        """A disturbance only ever adds time, so slowness is believed once it has shown several times."""
+        return _weight(sizes) / max(self._rates) if len(self._rates) >= 3 else 0
 
     def learn(self, sizes: list[int], seconds: float) -> None:
         if sizes and seconds > 0:
-            self._rate *= (self.seconds(sizes) / seconds) ** (0.5 if self.is_measured else 1)
-            self.is_measured = True
+            self._rates.append(_weight(sizes) / seconds)
 
     def doubt(self) -> None:
         """One that was once low would otherwise never be measured again."""
-        self._rate *= 1.02
+        if self._rates:
+            self._rates[-1] *= 1.02
+
+
+def _weight(sizes: Iterable[int]) -> int:
+    return sum(max(size, 2**20) for size in sizes)
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,12 +90,12 @@ class Tiers:
 
     @property
     def blocks_a_step(self) -> int:
-        is_known = self._copying.is_measured and self._block_bytes
-        return max(1, int(self._seconds / self._copying.seconds([self._block_bytes]))) if is_known else 1
+        seconds = self._copying.usual_seconds(self._block_bytes) if self._block_bytes else math.inf
+        return max(1, int(self._seconds / seconds))
 
     def find(self, line: Line, limit: int, cells: int, usable: int, room: int) -> Stored | None:
-        """The pool has `cells` of the first `limit` tokens, and can go on from `usable`. Asks for what is on
-        the disk, up to `room` bytes."""
+        """The pool has `cells` of the first `limit` tokens, and can go on from `usable`. Takes at most
+        `room` bytes, since all must be in RAM at once."""
         blocks, known, is_extended = self._cells(line, limit, cells, room)
         end = min(known, limit)
         if self._model.needs_checkpoints or not self._model.can_fork:
@@ -98,25 +106,28 @@ class Tiers:
             blocks = [*(block for block in blocks if block.start < end > cells), state]
         if end - usable < NEAR or not self._is_quicker(blocks, usable, end):
             return None
-        self.store.touch(blocks)
-        for block in blocks:
+        start = min(cells, end) if blocks[0].is_state else blocks[0].start
+        return Stored(start, end, blocks, "disk" if line.has_read else "ram", known, is_extended)
+
+    def fetch(self, line: Line, stored: Stored) -> None:
+        """Ask for the next few of its blocks that are only on the disk."""
+        self.store.touch(stored.blocks)
+        for block in stored.blocks:
             if (
                 block.data is None
                 and block.on_disk
                 and (block.on_its_way or len(self._reading) < _READS_AT_ONCE)
             ):
                 line.fetched.add(block.key)
+                line.has_read = True
                 if not block.on_its_way:
                     self._reading.add(block.key)
                     self.store.fetch(block)
-        start = min(cells, end) if blocks[0].is_state else blocks[0].start
-        tier: Tier = "disk" if any(block.key in line.fetched for block in blocks) else "ram"
-        return Stored(start, end, blocks, tier, known, is_extended)
 
-    def save(
-        self, line: Line, sequence_id: int, start: int, end: int, checkpoints: list[Checkpoint], most: float
-    ) -> tuple[list[Operation], bool]:
-        """Copy what the store lacks of these cells, but at most so many blocks. True if that was all."""
+    def save_cells(
+        self, line: Line, sequence_id: int, start: int, end: int, most: float
+    ) -> tuple[list[Operation], int]:
+        """Copy what the store lacks of these cells, but at most so many blocks. Gives how far that got."""
         operations: list[Operation] = []
         chain = []
         for at in range(0, end, BLOCK):
@@ -124,28 +135,32 @@ class Tiers:
             block, shared = self.store.closest(wanted.parent, wanted.tokens)
             if at + shared < wanted.end and wanted.end > start:
                 if len(operations) >= most:
-                    return operations, False
+                    end = at
+                    break
                 self._expect(line, block := wanted)
                 operations.append(Export(sequence_id, block))
             chain += [block] if block else []
-        kept = [one for one in checkpoints if one.landmark or one in checkpoints[-_KEPT_STATES:]]
-        for checkpoint in (one for one in kept if one.position > start):
-            wanted = line.state_at(checkpoint.position)
-            if wanted.key not in self.store.by_key:
-                wanted.is_passing = (
-                    not checkpoint.landmark and checkpoint is not checkpoints[-_KEPT_STATES:][0]
-                )
-                self._expect(line, wanted)
-                operations.append(Keep(checkpoint, wanted))
-            chain.append(self.store.by_key[wanted.key])
-        if len(checkpoints) >= _KEPT_STATES and checkpoints[-_KEPT_STATES].position > start:
-            for state in list(self._states(line, 0, checkpoints[-_KEPT_STATES].position - 1)):
-                if state.is_passing and state not in chain:
+        self.store.renew(chain)
+        return operations, end
+
+    def save_states(self, line: Line, checkpoints: list[Checkpoint], start: int) -> list[Operation]:
+        """Of a line's checkpoints after `start`, those that a later prompt is likely to need."""
+        operations: list[Operation] = []
+        latest, states = checkpoints[-_KEPT_STATES:], []
+        for checkpoint in checkpoints:
+            if checkpoint.position > start and (checkpoint.landmark or checkpoint in latest):
+                wanted = line.state_at(checkpoint.position)
+                if wanted.key not in self.store.by_key:
+                    wanted.is_passing = not checkpoint.landmark and checkpoint is not latest[0]
+                    self._expect(line, wanted)
+                    operations.append(Keep(checkpoint, wanted))
+                states.append(self.store.by_key[wanted.key])
+        if len(latest) == _KEPT_STATES and latest[0].position > start:
+            for state in list(self._states(line, 0, latest[0].position - 1)):
+                if state.is_passing and state not in states:
                     self.store.remove(state)
-        chain.sort(key=lambda block: block.end)
-        self.store.touch(chain)
-        self.store.persist(chain)
-        return operations, True
+        self.store.renew(states)
+        return operations
 
     def save_whole(self, line: Line, sequence_id: int, length: int) -> list[Operation]:
         """For a model whose memory can be copied only as a whole."""
@@ -205,8 +220,8 @@ class Tiers:
 
     def _is_quicker(self, blocks: list[Block], start: int, end: int) -> bool:
         """Or slower by too little to tell."""
-        seconds = self._copying.seconds(block.size for block in blocks)
-        seconds += self._reading_speed.seconds(block.size for block in blocks if block.data is None)
+        seconds = self._copying.least_seconds(block.size for block in blocks)
+        seconds += self._reading_speed.least_seconds(block.size for block in blocks if block.data is None)
         if seconds <= self._forecast(start, end - start) + self._seconds:
             return True
         self._copying.doubt()

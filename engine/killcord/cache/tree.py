@@ -28,7 +28,7 @@ class Entry:
     used_at: int = 0
     stops: dict[int, bool] = field(default_factory=dict)  # checkpoints to make, and which are landmarks
     line: Line | None = None  # for the tiers, while it waits or is parked
-    is_unsaved: bool = False
+    saved_to: int | None = None  # how far it has been copied ahead of its eviction, while that goes on
 
 
 @dataclass(eq=False, slots=True)

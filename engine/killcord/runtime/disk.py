@@ -25,7 +25,7 @@ logger = logging.getLogger("killcord.cache")
 
 _FORMAT = b"killcord blocks 1"
 _HEADER = struct.Struct("<32s32sI?H")  # checksum, parent, start, whether a state, length of the tokens
-_OURS = re.compile(r"[0-9a-f]{16}-[0-9a-f]{64}\.kv(\w+\.tmp)?")  # Nothing else in the folder is touched.
+_OURS = re.compile(r"[0-9a-f]{16}-[0-9a-f]{64}-\d+\.kv(\w+\.tmp)?")  # Nothing else in the folder is touched.
 _LEAST_BYTES = 2**16  # that a file counts for, which bounds their number
 _MOST_UNWRITTEN = 2**28  # bytes
 _ABANDONED_SECONDS = 600  # after which a temporary file is taken for one that a crash has left
@@ -91,7 +91,7 @@ class DiskTier:
             threads.shutdown(cancel_futures=True)
 
     def _path(self, block: Block) -> Path:
-        return self._folder / f"{self._prefix}{block.key.hex()}.kv"
+        return self._folder / f"{self._prefix}{block.key.hex()}-{block.start}.kv"
 
     def _head(self, block: Block, data: bytes) -> bytes:
         checksum = hashlib.sha256(self._model + block.key + block.start.to_bytes(4))
@@ -147,8 +147,12 @@ class DiskTier:
     def _stamp(self, files: dict[Path, Block]) -> None:
         """A block seems the older the further in it lies, since it is of no use without those before it."""
         for path, block in files.items():
-            with suppress(OSError):
+            try:
                 os.utime(path, (used_at := time.time() - block.end / 1000, used_at))
+            except FileNotFoundError:
+                self._news.append(DiskNews(block.key))
+            except OSError:
+                pass  # It only goes sooner.
 
     def _survey(self, keep_free: int = 0) -> list[Path]:
         """Deletes the oldest files beyond the limit, of any model. Gives those of this one that stay."""
@@ -170,7 +174,7 @@ class DiskTier:
             used -= size
             self._delete(path)
             if path.name.startswith(self._prefix) and path.suffix == ".kv":
-                self._news.append(DiskNews(bytes.fromhex(path.stem.removeprefix(self._prefix))))
+                self._news.append(DiskNews(bytes.fromhex(path.name.split("-")[1])))
         self.bytes_used, self._since_survey = used, 0
         return [path for _, _, path in files if path.name.startswith(self._prefix)]
 

@@ -9,7 +9,7 @@ from itertools import accumulate
 
 import trio
 
-from killcord.backend.protocol import Backend, Rows, StepInterrupted
+from killcord.backend.protocol import Backend, NotRestored, Rows, StepInterrupted
 from killcord.cache.blocks import Block
 from killcord.cache.operations import Checkpoint, carry_out
 from killcord.decoding.decoder import Decoded
@@ -166,7 +166,7 @@ class Worker:
             for job in (*self._gone, *self._jobs.values()):
                 self._grammar_waits.drop(job)
             self._jobs.clear()
-            self._scheduler.cache.clear()
+            self._scheduler.cache.clear(blocks_too=True)
         self._outbox.send()
         if self._disk:
             self._disk.close(last_moment - time.monotonic())
@@ -226,6 +226,11 @@ class Worker:
         began = time.monotonic()
         try:
             carry_out(step.plan.operations, self._backend, self._on_saved)
+        except NotRestored as error:  # Nobody need fail: without the blocks it cannot happen again.
+            logger.warning("%s, so the cache is emptied.", error)
+            with self._lock:
+                self._scheduler.admission.start_over(blocks_too=True)
+            return False
         except Exception as error:
             if self._memory_in_doubt or isinstance(error, EngineUnavailable):
                 raise

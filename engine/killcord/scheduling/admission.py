@@ -57,12 +57,12 @@ class Admission:
         sequence.pause()
         self._enqueue(sequence)
 
-    def start_over(self) -> None:
+    def start_over(self, *, blocks_too: bool = False) -> None:
         """Empty the backend's memory. The running sequences will be computed again."""
         for sequence in self.running:
             sequence.pause()
         sequences, self.running, self.waiting = self.running + self.waiting, [], []
-        self._cache.clear()
+        self._cache.clear(blocks_too=blocks_too)
         for sequence in sequences:
             self._enqueue(sequence)
 
@@ -93,6 +93,7 @@ class Admission:
                 if leader := self._cache.leader_of(match):
                     computes, end = leader, match.promised
                 elif match.waits:
+                    self._cache.fetch(sequence, match)
                     continue
                 elif not self._admit(sequence, match):
                     refusals += 1

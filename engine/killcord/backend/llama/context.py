@@ -16,7 +16,15 @@ from killcord.backend.llama.kernels import Kernels
 from killcord.backend.llama.shortlists import DeviceTopK, read_shortlists
 from killcord.backend.llama.threads import ThreadGovernor
 from killcord.backend.llama.tokenizer import LlamaTokenizer
-from killcord.backend.protocol import SHORTLIST, BackendInfo, Chunk, Logits, Rows, StepInterrupted
+from killcord.backend.protocol import (
+    SHORTLIST,
+    BackendInfo,
+    Chunk,
+    Logits,
+    NotRestored,
+    Rows,
+    StepInterrupted,
+)
 
 _ABORTED = 2
 _WHOLE = 0
@@ -81,7 +89,10 @@ class LlamaBackend:
         # The order matters. A copy brings the source's present state along whatever its range, and
         # the tail can be cut off only once that state has been replaced by an earlier one.
         llama_cpp.llama_memory_seq_cp(self._memory, source, target, -1, -1)
-        self.restore(target, state or self._least_state)
+        try:
+            self.restore(target, state or self._least_state)
+        except NotRestored as error:  # It is this context's own, so it would be refused every time.
+            raise RuntimeError(error) from None
         self.cut(target, length)
 
     def save(self, sequence_id: int) -> bytes:
@@ -141,7 +152,7 @@ class LlamaBackend:
         if not llama_cpp.llama_state_seq_set_data_ext(
             self._context, _pointer(data), len(data), sequence_id, flags
         ):
-            raise RuntimeError(f"llama.cpp could not restore sequence {sequence_id}")
+            raise NotRestored(f"llama.cpp could not restore sequence {sequence_id}")
 
     def _compute(self, chunks: Sequence[Chunk]) -> int:
         """Returns the number of outputs."""

@@ -166,9 +166,9 @@ def _remembered_or_measured(family: _Family, threads: int) -> int:
         threads,
         largest,
     )
-    path = cache_root() / "kernels" / hashlib.sha256(repr(circumstances).encode()).hexdigest()[:32]
-    with suppress(OSError, ValueError):
-        return int(path.read_text())
+    name = Path("kernels", hashlib.sha256(repr(circumstances).encode()).hexdigest()[:32])
+    with suppress(OSError, ValueError, RuntimeError):  # the last where the user has no home
+        return int((cache_root() / name).read_text())
     alike = cycle(one for one in family.tensors if (one[0].ne[0] * one[0].ne[1], one[0].ne[0]) == largest[:2])
     least = _NEVER
     for tokens in _BATCHES:
@@ -180,7 +180,8 @@ def _remembered_or_measured(family: _Family, threads: int) -> int:
         if plain > _WORTH_IT * repacked:
             break
         least = tokens
-    with suppress(OSError):
+    with suppress(OSError, RuntimeError):
+        path = cache_root() / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(str(least))
     return least

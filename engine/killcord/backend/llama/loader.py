@@ -189,7 +189,8 @@ def _own_ids(model: LlamaModel, slots: int) -> int:
 def _layout(model: LlamaModel, settings: Settings, context: llama_cpp.llama_context_p) -> str:
     """All but the weights that decides what a cell holds."""
     is_stretched = 0 < model.unscaled_context_length < llama_cpp.llama_n_ctx_seq(context)
-    return f"{settings.kv_type} {settings.flash_attention} {model.on_gpu} {is_stretched}"
+    rotation = os.environ.get("LLAMA_ATTN_ROT_DISABLE")
+    return f"{settings.kv_type} {settings.flash_attention} {model.on_gpu} {is_stretched} {rotation}"
 
 
 def _pool_sizes(model: LlamaModel, settings: Settings) -> list[int]:
