@@ -6,8 +6,11 @@ import trio
 
 import killcord
 from killcord.backend.llama.context import LlamaBackend
+from killcord.backend.llama.loader import LlamaLoader
+from killcord.scheduling.cost import StepCost
 from killcord.scheduling.decode_steps import Padding
 from support.engines import collect
+from support.reuse import probing, prose, turns
 
 
 def batches(padding, streams, cost, steps):
@@ -80,3 +83,20 @@ async def test_fillers_change_no_logits_and_stay_away_from_a_seed(tiny_model, mo
     assert bool(fillers) == (seed is None)
     for prompt in prompts:
         np.testing.assert_allclose(together[prompt], alone[prompt], atol=0.01)
+
+
+@pytest.mark.parametrize("shape", ["tiny-llama", "tiny-gemma3"])
+async def test_a_short_turn_deep_in_a_conversation_is_filled_to_a_tile_and_keeps_its_logits(
+    tiny_model, monkeypatch, shape
+):
+    def seconds(cost, load):
+        return 1e-5 * load.tokens + 1e-7 * load.prompt_depth * (3 if load.tokens < 64 else 1)
+
+    monkeypatch.setattr(StepCost, "seconds", seconds)
+    monkeypatch.setattr(StepCost, "learn", lambda *_: None)
+    async with probing(LlamaLoader(tiny_model(shape))) as probe:
+        first = await probe.ask(turns(prose("system", 1500), "Hi"))
+        batches = []
+        probe.recorder.before_step = lambda chunks: batches.append([len(chunk.tokens) for chunk in chunks])
+        await probe.checked(turns(prose("system", 1500), "Hi", first.text, prose("more", 35)))
+    assert any(len(batch) == 2 and sum(batch) == 64 for batch in batches[:3])

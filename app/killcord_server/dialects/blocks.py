@@ -22,7 +22,7 @@ Delta = Text | Reasoning | ToolArguments
 
 
 @dataclass
-class Block:
+class ContentBlock:
     index: int
     opener: Text | Reasoning | ToolCallStarted
     texts: list[str] = field(default_factory=list)
@@ -38,8 +38,8 @@ class BlockEncoder:
     """A subclass gives its API's events for each thing that happens to a block."""
 
     def __init__(self) -> None:
-        self._closed: list[Block] = []
-        self._open: Block | None = None
+        self._closed: list[ContentBlock] = []
+        self._open: ContentBlock | None = None
         self._begun = False
 
     def events(self, events: Sequence[tuple[int, Event]]) -> Iterator[bytes]:
@@ -89,7 +89,7 @@ class BlockEncoder:
 
     def _start(self, opener: Text | Reasoning | ToolCallStarted) -> Iterator[JSON]:
         yield from self._close(is_whole=not self._in_call)
-        self._open = Block(len(self._closed), opener)
+        self._open = ContentBlock(len(self._closed), opener)
         yield from self._on_open(self._open)
 
     def _close(self, is_whole: bool) -> Iterator[JSON]:
@@ -102,13 +102,13 @@ class BlockEncoder:
     def _on_begin(self) -> Iterable[JSON]:
         raise NotImplementedError
 
-    def _on_open(self, block: Block) -> Iterable[JSON]:
+    def _on_open(self, block: ContentBlock) -> Iterable[JSON]:
         raise NotImplementedError
 
-    def _on_delta(self, block: Block, delta: Delta) -> Iterable[JSON]:
+    def _on_delta(self, block: ContentBlock, delta: Delta) -> Iterable[JSON]:
         raise NotImplementedError
 
-    def _on_close(self, block: Block) -> Iterable[JSON]:
+    def _on_close(self, block: ContentBlock) -> Iterable[JSON]:
         raise NotImplementedError
 
     def _on_finish(self, finished: Finished) -> Iterable[JSON]:

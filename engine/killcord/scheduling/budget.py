@@ -46,6 +46,13 @@ class Budget:
             size *= 2
         return max(0, min(wanted, size - load.tokens))
 
+    def room_for_forced(self, depth: int) -> int:
+        """How many forced tokens may join a step. They keep to its target, and to half the largest batch."""
+        size = tuning.SMALLEST_BATCH // 2
+        while 4 * size <= self._model.max_batch and self.cost.prompt_seconds(depth, 2 * size) <= self._target:
+            size *= 2
+        return size
+
     def _pays_to_double(self, size: int, seconds: float) -> bool:
         """Judged by the doubling before it, so that no step is made too long just to find out."""
         ratios, within = self._doublings.ratios, seconds * self.cost.overrun <= tuning.STRETCH * self._target

@@ -65,6 +65,8 @@ class Scheduler:
         if plan.work and not plan.load.prompt_tokens:
             self._add_drafts(plan)
             self._add_fillers(plan)
+        elif plan.work:
+            self._fill_tile(plan)
         for sequence, restored in self.cache.restore():
             sequence.computed = restored
         self.cache.make_room(sum(len(chunk.tokens) for chunk in plan.chunks))
@@ -110,7 +112,8 @@ class Scheduler:
     def _add_streams(self, plan: Plan) -> None:
         """One has no token pending while it waits for its grammar, and several once that has forced some."""
         streams = [s for s in self.admission.running if s.state == "decode" and s.pending]
-        most = max(1, tuning.SMALLEST_BATCH // 2 // max(1, sum(stream.pending > 1 for stream in streams)))
+        forced = [stream.computed for stream in streams if stream.pending > 1]
+        most = max(1, self._budget.room_for_forced(max(forced)) // len(forced)) if forced else 1
         for stream in streams:
             plan.work[stream] = self._chunk(stream, min(stream.pending, most))
         chunks = plan.work.values()
@@ -159,6 +162,20 @@ class Scheduler:
                 token = next(iter(plan.work)).tokens[:1]
                 plan.fillers = [Chunk(sequence_id, 0, token, 1, 1) for sequence_id in ids]
 
+    def _fill_tile(self, plan: Plan) -> None:
+        """Deep in a prompt, a batch just short of a tile takes much longer than a whole one."""
+        model, lacking = self._model, self._model.tile - plan.load.tokens
+        if lacking > 0 and model.filler_ids and model.mixing_is_dear and not any(s.seeded for s in plan.work):
+            depth = (plan.load.stream_depth + plan.load.prompt_depth) // plan.load.tokens
+            load = plan.load.with_prompt(int(depth), lacking)
+            seconds = self._budget.cost.seconds(load)
+            if seconds < plan.expected_seconds and self.cache.fits(self.admission.running, spare=lacking):
+                tokens = next(iter(plan.work)).tokens[:1].repeat(lacking)
+                plan.fillers, plan.expected_seconds = (
+                    [Chunk(model.filler_ids[0], 0, tokens, 0, lacking)],
+                    seconds,
+                )
+
     def _chunk(self, sequence: Sequence, size: int) -> Chunk:
         """It wants logits for the sequence's last token, and for each drafted one."""
         start, outputs = sequence.computed, max(0, size - sequence.pending + 1)
@@ -168,8 +185,10 @@ class Scheduler:
     def _learn(self, plan: Plan, seconds: float) -> None:
         start = next((sequence.computed for sequence in plan.work if sequence.state == "prefill"), 0)
         self._budget.spend(plan.load, start, seconds, streams_waited=plan.streams_wait)
-        self._padding.learn(0 if plan.fillers is None else len(plan.work), bool(plan.fillers), seconds)
+        fills_a_tile = bool(plan.fillers and plan.load.prompt_tokens)
+        streams = 0 if plan.fillers is None or fills_a_tile else len(plan.work)
+        self._padding.learn(streams, bool(plan.fillers), seconds)
         if plan.guesses:
             self._drafter.learn_cost(plan.load.streams, plan.drafts.total(), seconds / plan.expected_seconds)
-        if not plan.drafts:
+        if not (plan.drafts or fills_a_tile):
             self._budget.cost.learn(plan.load, seconds)

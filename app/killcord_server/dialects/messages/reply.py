@@ -7,7 +7,7 @@ import msgspec
 from killcord import Finished, Reasoning, Text, ToolCallStarted, Usage
 from killcord_server.dialects import anthropic
 from killcord_server.dialects.base import JSON, Failure, Stamp
-from killcord_server.dialects.blocks import Block, BlockEncoder, Delta
+from killcord_server.dialects.blocks import BlockEncoder, ContentBlock, Delta
 from killcord_server.dialects.transcript import seal
 
 _STOP_REASONS = {
@@ -34,10 +34,10 @@ class MessageEncoder(BlockEncoder):
         # What the cache gave is not known yet. The usage in `message_delta` replaces this one.
         yield {"type": "message_start", "message": self._message([], Usage(self._stamp.prompt_tokens, 0))}
 
-    def _on_open(self, block: Block) -> Iterator[JSON]:
+    def _on_open(self, block: ContentBlock) -> Iterator[JSON]:
         yield {"type": "content_block_start", "index": block.index, "content_block": self._content(block)}
 
-    def _on_delta(self, block: Block, delta: Delta) -> Iterator[JSON]:
+    def _on_delta(self, block: ContentBlock, delta: Delta) -> Iterator[JSON]:
         if isinstance(delta, Text):
             yield _delta(block, "text_delta", text=delta.text)
         elif not isinstance(delta, Reasoning):
@@ -45,7 +45,7 @@ class MessageEncoder(BlockEncoder):
         elif not self._hides_thinking:
             yield _delta(block, "thinking_delta", thinking=delta.text)
 
-    def _on_close(self, block: Block) -> Iterator[JSON]:
+    def _on_close(self, block: ContentBlock) -> Iterator[JSON]:
         if isinstance(block.opener, Reasoning):
             yield _delta(block, "signature_delta", signature=self._content(block)["signature"])
         yield {"type": "content_block_stop", "index": block.index}
@@ -61,7 +61,7 @@ class MessageEncoder(BlockEncoder):
         ]
         return self._message([*map(self._content, kept)], finished.usage) | _ending(finished)
 
-    def _content(self, block: Block) -> JSON:
+    def _content(self, block: ContentBlock) -> JSON:
         text, opener = block.text, block.opener
         if isinstance(opener, Text):
             return {"type": "text", "text": text}
@@ -89,7 +89,7 @@ class MessageEncoder(BlockEncoder):
         }
 
 
-def _delta(block: Block, kind: str, **fields: str) -> JSON:
+def _delta(block: ContentBlock, kind: str, **fields: str) -> JSON:
     return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, **fields}}
 
 

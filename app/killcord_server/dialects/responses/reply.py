@@ -6,7 +6,7 @@ from itertools import count
 from killcord import Finished, Reasoning, Text, ToolCallStarted, Usage
 from killcord_server.dialects import openai
 from killcord_server.dialects.base import JSON, Failure, Stamp
-from killcord_server.dialects.blocks import Block, BlockEncoder, Delta
+from killcord_server.dialects.blocks import BlockEncoder, ContentBlock, Delta
 from killcord_server.dialects.responses.tools import Tools, custom_input
 from killcord_server.dialects.transcript import seal
 
@@ -37,7 +37,7 @@ class ResponseEncoder(BlockEncoder):
         in_progress = self._lifecycle("in_progress")
         return [in_progress | {"type": "response.created"}, in_progress]
 
-    def _on_open(self, block: Block) -> Iterator[JSON]:
+    def _on_open(self, block: ContentBlock) -> Iterator[JSON]:
         item = self._item(block) | {"status": "in_progress"}
         added = {"type": "response.output_item.added", "output_index": block.index, "item": item}
         if isinstance(block.opener, ToolCallStarted):
@@ -46,7 +46,7 @@ class ResponseEncoder(BlockEncoder):
             yield added | {"item": item | {"content": []}}
             yield self._about(block, "content_part.added", part=item["content"][0])
 
-    def _on_delta(self, block: Block, delta: Delta) -> Iterator[JSON]:
+    def _on_delta(self, block: ContentBlock, delta: Delta) -> Iterator[JSON]:
         if isinstance(delta, Text):
             logprobs = openai.logprob_entries(delta.logprobs)
             yield self._about(block, "output_text.delta", delta=delta.text, logprobs=logprobs)
@@ -55,7 +55,7 @@ class ResponseEncoder(BlockEncoder):
         elif not self._is_custom(block):
             yield self._about(block, "function_call_arguments.delta", delta=delta.text)
 
-    def _on_close(self, block: Block) -> Iterator[JSON]:
+    def _on_close(self, block: ContentBlock) -> Iterator[JSON]:
         item = self._item(block)
         if not isinstance(block.opener, ToolCallStarted):
             (part,) = item["content"]
@@ -100,7 +100,7 @@ class ResponseEncoder(BlockEncoder):
             **fields,
         }
 
-    def _item(self, block: Block) -> JSON:
+    def _item(self, block: ContentBlock) -> JSON:
         text, opener = block.text, block.opener
         item: JSON = {"id": self._id(block), "status": "completed" if block.is_whole else "incomplete"}
         if isinstance(opener, Text):
@@ -122,7 +122,7 @@ class ResponseEncoder(BlockEncoder):
             return item | {"type": "custom_tool_call", "input": custom_input(text) if block.is_whole else ""}
         return item | {"type": "function_call", "arguments": text}
 
-    def _about(self, block: Block, what: str, **fields: object) -> JSON:
+    def _about(self, block: ContentBlock, what: str, **fields: object) -> JSON:
         event = {
             "type": f"response.{what}",
             "item_id": self._id(block),
@@ -131,11 +131,11 @@ class ResponseEncoder(BlockEncoder):
         }
         return event if isinstance(block.opener, ToolCallStarted) else event | {"content_index": 0}
 
-    def _id(self, block: Block) -> str:
+    def _id(self, block: ContentBlock) -> str:
         prefix = {Text: "msg", Reasoning: "rs", ToolCallStarted: "fc"}[type(block.opener)]
         return f"{'ctc' if self._is_custom(block) else prefix}_{self._stamp.id}_{block.index}"
 
-    def _is_custom(self, block: Block) -> bool:
+    def _is_custom(self, block: ContentBlock) -> bool:
         return isinstance(block.opener, ToolCallStarted) and self._tools.declared(block.opener.name).is_custom
 
 
