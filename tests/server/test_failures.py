@@ -169,7 +169,7 @@ backend = ScriptedBackend(before_step=lambda step: threading.Event().wait())
 async def fetch_model(model, report): return killcord.LocalModel(model, None)
 serve_command.fetch_model = fetch_model
 serve_command.open_engine = lambda model, **settings: killcord.open_engine(backend, **settings)
-sys.argv = ["killcord", "serve", "scripted", "--port", "0"]
+sys.argv = ["killcord", "serve", "scripted", "--port", "0", "--drain-seconds", "1"]
 cli.main()
 """
 

@@ -7,11 +7,15 @@ from support.processes import SCRIPTED, haproxy, needs_haproxy, server_process
 from support.soak import QUICK, soak
 
 
-def test_a_thousand_hang_ups_of_all_kinds_leave_nothing_behind():
+def test_thousands_of_hang_ups_of_all_kinds_leave_nothing_behind():
     with server_process(*SCRIPTED, "babbles") as (_, url):
-        # At a rate that a slow machine keeps up with, or most would leave before they reach the engine.
+        # On a slow machine, two thirds leave before they reach the engine.
         _, before, after = soak(
-            url, warm_up=1500, hangups=1000, threads=100, **QUICK | {"rate": 150, "burst": 10}
+            url,
+            warm_up=1500,
+            hangups=2400,
+            threads=100,
+            **QUICK | {"rate": 150, "burst": 10, "patience_seconds": 0.8},
         )
     assert after["totals"]["cancelled"] - before["totals"]["cancelled"] > 500
 

@@ -59,10 +59,13 @@ class Ledger:
         """The cells that closing this id would free. They are its last ones."""
         count = 0
         for extent in reversed(self._extents[sequence_id]):
-            others = max(
-                (end for other, end in extent.ends.items() if other != sequence_id), default=extent.start
-            )
-            count += max(0, extent.ends[sequence_id] - others)
+            own, others = extent.ends[sequence_id], extent.start
+            for other, end in extent.ends.items():
+                if other != sequence_id and end > others:
+                    if end >= own:  # Hundreds may share a template's opening, and each of them is asked.
+                        return count
+                    others = end
+            count += own - others
             if others > extent.start:
                 break
         return count
