@@ -55,7 +55,7 @@ class DiskTier:
 
     @property
     def is_behind(self) -> bool:
-        return sum(map(len, list(self._unwritten.values()))) > _MOST_UNWRITTEN
+        return self._unwritten_bytes() > _MOST_UNWRITTEN
 
     def found(self) -> Iterable[Block]:
         found, self._found = self._found, []
@@ -66,7 +66,7 @@ class DiskTier:
             yield self._news.popleft()
 
     def write(self, block: Block, data: bytes) -> None:
-        if sum(map(len, list(self._unwritten.values()))) > 2 * _MOST_UNWRITTEN or len(data) > self._limit:
+        if self._unwritten_bytes() > 2 * _MOST_UNWRITTEN or len(data) > self._limit:
             self._news.append(DiskNews(block.key))
         else:
             self._unwritten[block.key] = data
@@ -89,6 +89,9 @@ class DiskTier:
         self.on_news = lambda: None
         for threads in (self._reader, self._writer):
             threads.shutdown(cancel_futures=True)
+
+    def _unwritten_bytes(self) -> int:
+        return sum(map(len, list(self._unwritten.values())))
 
     def _path(self, block: Block) -> Path:
         return self._folder / f"{self._prefix}{block.key.hex()}-{block.start}.kv"

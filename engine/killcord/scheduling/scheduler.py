@@ -154,9 +154,12 @@ class Scheduler:
                     sequence.write_draft(plan.guesses[sequence].tokens(sequence, count))
                     plan.work[sequence] = self._chunk(sequence, 1 + count)
 
+    def _may_have_fillers(self, plan: Plan) -> bool:
+        return bool(self._model.filler_ids) and not any(sequence.seeded for sequence in plan.work)
+
     def _add_fillers(self, plan: Plan) -> None:
         is_plain = not plan.drafts and plan.load.streams == len(plan.work)
-        if self._model.filler_ids and is_plain and not any(sequence.seeded for sequence in plan.work):
+        if is_plain and self._may_have_fillers(plan):
             ids = self._model.filler_ids[: self._padding.fillers_for(len(plan.work))]
             if not ids or self.cache.fits(self.admission.running, spare=len(ids)):
                 token = next(iter(plan.work)).tokens[:1]
@@ -165,7 +168,7 @@ class Scheduler:
     def _fill_tile(self, plan: Plan) -> None:
         """Deep in a prompt, a batch just short of a tile takes much longer than a whole one."""
         model, lacking = self._model, self._model.tile - plan.load.tokens
-        if lacking > 0 and model.filler_ids and model.mixing_is_dear and not any(s.seeded for s in plan.work):
+        if lacking > 0 and model.mixing_is_dear and self._may_have_fillers(plan):
             depth = (plan.load.stream_depth + plan.load.prompt_depth) // plan.load.tokens
             load = plan.load.with_prompt(int(depth), lacking)
             seconds = self._budget.cost.seconds(load)
