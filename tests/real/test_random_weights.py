@@ -6,9 +6,10 @@ from contextlib import closing
 import llama_cpp
 import numpy as np
 import pytest
-from gguf import GGUFWriter
+from gguf import GGUFReader, GGUFWriter
 
 from killcord.testing.random_weights import QUANTS, SHAPES, write_random_model
+from real.numpy_head import head_guesses, weights_of
 
 PROMPT = np.random.default_rng(0).integers(256, size=300).tolist()
 each_tiny_shape = pytest.mark.parametrize("shape", [name for name in SHAPES if name.startswith("tiny-")])
@@ -57,7 +58,9 @@ def test_one_wrong_token_moves_the_logits_far_more_than_rounding(write, shape, b
     [
         ("tiny-llama", 0, False, False),
         ("tiny-gemma3", 32, False, False),
+        ("tiny-gemma4", 32, False, False),
         ("tiny-qwen35", 0, True, False),
+        ("tiny-qwen35-mtp", 0, True, False),
         ("tiny-mamba", 0, False, True),
     ],
 )
@@ -75,6 +78,43 @@ def test_every_quant_holds_the_same_weights(write, shape):
     for quant, rounded in logits.items():
         assert distance(exact, rounded) > 0, quant
         assert np.corrcoef(exact, rounded)[0, 1] > 0.7, quant
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_the_mtp_head_is_often_right_and_heeds_its_hidden_states_and_cells(write, seed):
+    path, tokens = write("tiny-qwen35-mtp", seed=seed), PROMPT[:10]
+    with opened(path, logits_all=True) as model:
+        while len(tokens) < 200:
+            model.eval(tokens[model.n_tokens :])
+            tokens.append(int(model.scores[model.n_tokens - 1].argmax()))
+        tokens.pop()
+        logits = model.scores[: len(tokens)]
+    assert len(set(tokens[-50:])) > 10
+
+    weights = weights_of(path)
+    states = np.linalg.lstsq(weights["output.weight"], logits.T)[0].T
+    states_before = np.vstack([np.zeros_like(states[0]), states[:-1]])
+    guesses = head_guesses(weights, tokens, states_before)
+    assert 0.5 < np.mean(guesses == logits.argmax(-1)) < 0.9
+    assert np.mean(guesses != head_guesses(weights, tokens, states)) > 0.2
+    assert np.mean(guesses != head_guesses(weights, tokens, states_before, cells_seen=8)) > 0.15
+
+
+def test_a_head_apart_has_the_weights_of_the_head_inside(write, tmp_path):
+    whole = weights_of(write("tiny-qwen35-mtp"))
+    trunk, head = (
+        weights_of(write("tiny-qwen35-mtp", head_apart=True)),
+        weights_of(tmp_path / "mtp-model.gguf"),
+    )
+    assert trunk.keys() == {name for name in whole if not name.startswith("blk.4.")}
+    assert head.keys() == whole.keys() - {name for name in trunk if name.startswith("blk.")}
+    assert all(np.array_equal(whole[name], values) for part in (trunk, head) for name, values in part.items())
+
+
+def test_gemma_4_always_has_its_head_beside_it(write, tmp_path):
+    write("tiny-gemma4")
+    head = GGUFReader(tmp_path / "mtp-model.gguf")
+    assert head.fields["general.architecture"].contents() == "gemma4-assistant"
 
 
 def test_the_seed_decides_the_file(write):
@@ -114,7 +154,8 @@ def test_the_hybrid_for_benchmarks_has_its_size_of_state(write):
 
 
 @pytest.mark.parametrize(
-    ("name", "weights"), [("hybrid-93m", 93e6), ("llama-1b", 1.236e9), ("qwen3-4b", 4.022e9)]
+    ("name", "weights"),
+    [("hybrid-93m", 93e6), ("window-93m", 93e6), ("llama-1b", 1.236e9), ("qwen3-4b", 4.022e9)],
 )
 def test_benchmark_shapes_have_their_number_of_weights(name, weights):
     tensors = SHAPES[name].tensors(SHAPES[name].least_tokens)
@@ -130,6 +171,8 @@ def test_bad_arguments_write_nothing(tmp_path):
         write_random_model(path, "huge")
     with pytest.raises(ValueError, match="Q8_0"):
         write_random_model(path, "tiny-llama", quant="Q4_K_M")
+    with pytest.raises(ValueError, match="no MTP head"):
+        write_random_model(path, "tiny-llama", head_apart=True)
     with pytest.raises(ValueError, match="no vocabulary"):
         write_random_model(path, "tiny-llama", vocabulary_from=wordless)
     assert not path.exists()

@@ -15,21 +15,31 @@ from killcord.testing.random_weights.architectures import (
     Qwen35Shape,
     Shape,
 )
+from killcord.testing.random_weights.mtp_heads import Gemma4Shape, Qwen35MtpShape
 from killcord.testing.random_weights.tensors import QUANTS, write_tensors
-from killcord.testing.random_weights.vocabulary import add_vocabulary, byte_vocabulary, read_vocabulary
+from killcord.testing.random_weights.vocabulary import (
+    Vocabulary,
+    add_vocabulary,
+    byte_vocabulary,
+    read_vocabulary,
+)
 
 __all__ = ["QUANTS", "SHAPES", "write_random_model"]
 
 _QWEN_TOKENS = 151_936
 _TINY = {"layers": 4, "width": 128, "context": 8192}
 _TINY_TRANSFORMER = {**_TINY, "feed_forward": 256, "heads": 4, "kv_heads": 2, "head_size": 64}
+_TINY_WINDOW = {**_TINY_TRANSFORMER, "window": 32, "global_every": 2}
+_TINY_HYBRID = {**_TINY_TRANSFORMER, "attention_every": 2, "state_heads": 2, "state_size": 64}
 
 # Tiny ones for tests, and ones of real sizes for benchmarks.
 SHAPES: Mapping[str, Shape] = MappingProxyType(
     {
         "tiny-llama": LlamaShape(**_TINY_TRANSFORMER),
-        "tiny-gemma3": Gemma3Shape(**_TINY_TRANSFORMER, window=32, global_every=2),
-        "tiny-qwen35": Qwen35Shape(**_TINY_TRANSFORMER, attention_every=2, state_heads=2, state_size=64),
+        "tiny-gemma3": Gemma3Shape(**_TINY_WINDOW),
+        "tiny-gemma4": Gemma4Shape(**_TINY_WINDOW),
+        "tiny-qwen35": Qwen35Shape(**_TINY_HYBRID),
+        "tiny-qwen35-mtp": Qwen35MtpShape(**_TINY_HYBRID, has_trunk=True, has_head=True),
         "tiny-mamba": MambaShape(**_TINY, state_size=16, step_rank=32),
         "hybrid-93m": Qwen35Shape(
             layers=8,
@@ -43,6 +53,18 @@ SHAPES: Mapping[str, Shape] = MappingProxyType(
             attention_every=4,
             state_heads=8,
             state_size=128,
+        ),
+        "window-93m": Gemma3Shape(
+            layers=12,
+            width=768,
+            context=32_768,
+            least_tokens=49_152,
+            feed_forward=1312,
+            heads=6,
+            kv_heads=2,
+            head_size=128,
+            window=512,
+            global_every=6,
         ),
         "llama-1b": LlamaShape(
             layers=16,
@@ -80,20 +102,37 @@ SHAPES: Mapping[str, Shape] = MappingProxyType(
 
 
 def write_random_model(
-    path: Path, shape: str, *, vocabulary_from: Path | None = None, quant: str = "F32", seed: int = 0
+    path: Path,
+    shape: str,
+    *,
+    vocabulary_from: Path | None = None,
+    quant: str = "F32",
+    seed: int = 0,
+    head_apart: bool = False,
 ) -> None:
     """Write one of `SHAPES` in one of `QUANTS`. A seed gives the same weights in each, but for rounding.
 
     The tokenizer and chat template are those of the GGUF `vocabulary_from`. Without it, each byte is
     the token of its own value, 256 and 257 are ChatML's markers, and no BOS is added.
+
+    With `head_apart`, an MTP head goes into `mtp-NAME.gguf` beside the model, and has the same weights as it
+    would have inside. Gemma 4's head always goes there.
     """
     if shape not in SHAPES:
         raise ValueError(f"there is no shape {shape!r}: name one of {', '.join(SHAPES)}")
     if quant not in QUANTS:
         raise ValueError(f"cannot write {quant!r}: name one of {', '.join(QUANTS)}")
-    model = SHAPES[shape]
+    model, head = SHAPES[shape].files(head_apart)
+    if head_apart and not head:
+        raise ValueError(f"{shape} has no MTP head to write apart")
     vocabulary = read_vocabulary(vocabulary_from) if vocabulary_from else byte_vocabulary()
-    with closing(GGUFWriter(path, model.architecture)) as writer:
-        model.describe(writer)
-        token_count = add_vocabulary(writer, vocabulary, model.least_tokens)
-        write_tensors(writer, model.tensors(token_count), quant, seed)
+    _write_file(path, model, vocabulary, quant, seed)
+    if head:
+        _write_file(path.with_name(f"mtp-{path.name}"), head, vocabulary, quant, seed)
+
+
+def _write_file(path: Path, shape: Shape, vocabulary: Vocabulary, quant: str, seed: int) -> None:
+    with closing(GGUFWriter(path, shape.architecture)) as writer:
+        shape.describe(writer)
+        token_count = add_vocabulary(writer, vocabulary, shape.least_tokens)
+        write_tensors(writer, shape.tensors(token_count), quant, seed, shape.left_out())

@@ -1,6 +1,7 @@
 """The settings and tensors that llama.cpp expects of each architecture."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -13,13 +14,13 @@ _CONVOLUTION = 4
 _DECAY = (-0.006, -0.001)
 
 
-def _norm(size: int) -> Uniform:
-    return Uniform((size,), 0.9, 1.1)
+def norm_weights(size: int, gain: float = 1) -> Uniform:
+    return Uniform((size,), 0.9 * gain, 1.1 * gain)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Shape(ABC):
-    """The output matrix is always the embedding."""
+    """The output matrix is the embedding, unless `tensors` has another."""
 
     architecture: ClassVar[str]
     layers: int
@@ -28,7 +29,7 @@ class Shape(ABC):
     least_tokens: int = 0
 
     def describe(self, writer: GGUFWriter) -> None:
-        writer.add_block_count(self.layers)
+        writer.add_block_count(self._block_count())
         writer.add_embedding_length(self.width)
         writer.add_context_length(self.context)
         writer.add_layer_norm_rms_eps(1e-6)
@@ -36,12 +37,27 @@ class Shape(ABC):
     def tensors(self, token_count: int) -> Tensors:
         return {
             "token_embd.weight": Matrix(token_count, self.width),
-            **{
-                f"blk.{index}.{name}": tensor
-                for index in range(self.layers)
-                for name, tensor in {"attn_norm.weight": _norm(self.width), **self._layer(index)}.items()
-            },
-            "output_norm.weight": _norm(self.width),
+            **self._blocks(range(self.layers)),
+            "output_norm.weight": norm_weights(self.width),
+        }
+
+    def left_out(self) -> Collection[str]:
+        """Those of `tensors` that are in another file."""
+        return ()
+
+    def files(self, head_apart: bool) -> tuple["Shape", "Shape | None"]:
+        """The shape of the model's file, and of its MTP head's if that has one."""
+        return self, None
+
+    def _block_count(self) -> int:
+        return self.layers
+
+    def _blocks(self, indices: Iterable[int]) -> Tensors:
+        first = {"attn_norm.weight": norm_weights(self.width)}
+        return {
+            f"blk.{index}.{name}": tensor
+            for index in indices
+            for name, tensor in {**first, **self._layer(index)}.items()
         }
 
     @abstractmethod
@@ -65,7 +81,7 @@ class LlamaShape(Shape):
         writer.add_value_length(self.head_size)
 
     def _layer(self, index: int) -> Tensors:
-        return {**self._attention(), "ffn_norm.weight": _norm(self.width), **self._feed_forward()}
+        return {**self._attention(), "ffn_norm.weight": norm_weights(self.width), **self._feed_forward()}
 
     def _attention(self) -> Tensors:
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
@@ -89,7 +105,7 @@ class Qwen3Shape(LlamaShape):
     architecture: ClassVar[str] = "qwen3"
 
     def _attention(self) -> Tensors:
-        norm = _norm(self.head_size)
+        norm = norm_weights(self.head_size)
         return {**super()._attention(), "attn_q_norm.weight": norm, "attn_k_norm.weight": norm}
 
 
@@ -102,10 +118,13 @@ class Gemma3Shape(Qwen3Shape):
     def describe(self, writer: GGUFWriter) -> None:
         super().describe(writer)
         writer.add_sliding_window(self.window)
-        writer.add_sliding_window_pattern(self.global_every)
+        writer.add_sliding_window_pattern(self._window_pattern())
+
+    def _window_pattern(self) -> int | list[bool]:
+        return self.global_every
 
     def _layer(self, index: int) -> Tensors:
-        norm = _norm(self.width)
+        norm = norm_weights(self.width)
         return {**super()._layer(index), "post_attention_norm.weight": norm, "post_ffw_norm.weight": norm}
 
 
@@ -133,7 +152,7 @@ class Qwen35Shape(Qwen3Shape):
 
     def _layer(self, index: int) -> Tensors:
         mixer = self._delta_net() if (index + 1) % self.attention_every else self._attention()
-        return {**mixer, "post_attention_norm.weight": _norm(self.width), **self._feed_forward()}
+        return {**mixer, "post_attention_norm.weight": norm_weights(self.width), **self._feed_forward()}
 
     def _attention(self) -> Tensors:
         queries_and_gates = Matrix(2 * self.heads * self.head_size, self.width)
@@ -149,7 +168,7 @@ class Qwen35Shape(Qwen3Shape):
             "ssm_a": Uniform((self.state_heads,), *_DECAY),
             "ssm_alpha.weight": Matrix(self.state_heads, self.width),
             "ssm_beta.weight": Matrix(self.state_heads, self.width),
-            "ssm_norm.weight": _norm(self.state_size),
+            "ssm_norm.weight": norm_weights(self.state_size),
             "ssm_out.weight": Matrix(self.width, inner),
         }
 
@@ -177,6 +196,6 @@ class MambaShape(Shape):
             "ssm_dt.weight": Matrix(inner, self.step_rank),
             "ssm_dt.bias": Uniform((inner,), -0.5, 0.5),
             "ssm_a": Uniform((inner, self.state_size), *_DECAY),
-            "ssm_d": _norm(inner),
+            "ssm_d": norm_weights(inner),
             "ssm_out.weight": Matrix(self.width, inner),
         }

@@ -1,8 +1,9 @@
 """Random tensors, streamed into a GGUF file."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
@@ -39,6 +40,28 @@ class Matrix:
 
 
 @dataclass(frozen=True)
+class NearIdentity(Matrix):
+    """A product with it is the first `rows` values of its input, plus a random mix of the rest."""
+
+    def chunks(self, random: np.random.Generator, stored: Type) -> Iterator[bytes]:
+        rest = self.columns - self.rows
+        mix = random.standard_normal((self.rows, rest), np.float32) * (self.gain / math.sqrt(rest))
+        yield quantize(np.hstack([np.eye(self.rows, dtype=np.float32), mix]), stored).tobytes()
+
+
+@dataclass(frozen=True)
+class Codebook(Matrix):
+    """The same random rows whatever the seed, moved down by `shift`, so that two tensors can share them."""
+
+    shift: int = 0
+
+    def chunks(self, random: np.random.Generator, stored: Type) -> Iterator[bytes]:
+        rows = np.random.default_rng(self.rows).standard_normal(self.shape, np.float32)
+        rows *= self.gain / np.linalg.norm(rows, axis=1, keepdims=True)
+        yield quantize(np.roll(rows, self.shift, axis=0), stored).tobytes()
+
+
+@dataclass(frozen=True)
 class Uniform:
     """A small tensor that llama.cpp takes only as F32, with values between `low` and `high`."""
 
@@ -53,10 +76,25 @@ class Uniform:
 Tensors = Mapping[str, Matrix | Uniform]
 
 
-def write_tensors(writer: GGUFWriter, tensors: Tensors, quant: str, seed: int) -> None:
+def write_tensors(
+    writer: GGUFWriter, tensors: Tensors, quant: str, seed: int, left_out: Container[str] = ()
+) -> None:
+    """What is `left_out` is drawn all the same, so that the other tensors keep their values."""
     random = np.random.default_rng(seed)
     streamed = {}
+    unwritten: list[Iterator[bytes]] = []
     for name, tensor in tensors.items():
         dtype = Type[quant] if isinstance(tensor, Matrix) else Type.F32
-        streamed[name] = StreamedTensor(tensor.shape, dtype, tensor.chunks(random, dtype))
+        chunks = tensor.chunks(random, dtype)
+        if name in left_out:
+            unwritten.append(chunks)
+        else:
+            streamed[name] = StreamedTensor(tensor.shape, dtype, _after(unwritten, chunks))
+            unwritten = []
     stream_file(writer, streamed, quant)
+
+
+def _after(unwritten: Iterable[Iterator[bytes]], chunks: Iterator[bytes]) -> Iterator[bytes]:
+    for _ in chain.from_iterable(unwritten):
+        pass
+    yield from chunks
