@@ -30,8 +30,8 @@ class Stop(BaseException):
     """What a `report` raises, as trio.Cancelled is no Exception either."""
 
 
-def find(model, report=lambda progress: None):
-    return find_model(model, report)
+def find(model, report=lambda progress: None, **options):
+    return find_model(model, report, **options)
 
 
 def refusal(model):

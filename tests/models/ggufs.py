@@ -1,8 +1,16 @@
-"""Tiny GGUF files that llama.cpp runs: with more metadata, or in parts."""
+"""Tiny GGUF files: mere names, or models with more metadata or in parts."""
 
 from contextlib import closing
 
 from gguf import GGUFReader, GGUFValueType, GGUFWriter
+
+
+def write_ggufs(folder, *names):
+    """Files that only start as a GGUF does."""
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(b"GGUF" + name.encode())
+    return [folder / name for name in names]
 
 
 def rewrite(source, path, extra=None, tensors_per_part=0):

@@ -19,6 +19,7 @@ class MockHub(ThreadingHTTPServer):
         self.cache = cache
         self.repos = {}  # repo id -> file name -> content
         self.gated = set()
+        self.forbidden = set()  # File names that are listed, but refused.
         self.status = None  # The answer to everything, if set.
         self.stalls = False  # Files stop halfway.
         self.uses_xet = False  # Files are said to be in Xet storage, which never answers.
@@ -83,6 +84,9 @@ class _Handler(BaseHTTPRequestHandler):
         hub = self.server
         if repo in hub.gated:
             self._send(403, headers={"X-Error-Code": "GatedRepo"})
+            return
+        if name in hub.forbidden:
+            self._send(403)
             return
         data = hub.repos[repo][name]
         headers = {"X-Repo-Commit": hub.commit(repo), "ETag": f'"{_sha1(data)}"'}

@@ -6,13 +6,7 @@ import pytest
 
 from killcord.models import LocalModel
 from models.checkpoints import find, refusal, write_checkpoint
-
-
-def write_ggufs(folder, *names):
-    for name in names:
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(b"GGUF" + name.encode())
-    return [folder / name for name in names]
+from models.ggufs import write_ggufs
 
 
 def test_a_file_is_named_by_its_stem(folder):

@@ -2,11 +2,14 @@
 
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from killcord.models import gguf_files, importer
+from killcord.models.heads import find_head_beside, find_head_in
 from killcord.models.importer import Quantizer
 from killcord.models.source import MissingFiles, Source
 from killcord.values.errors import ModelError
@@ -21,54 +24,65 @@ _FORMS = "Give a GGUF file, a folder[:quant] or a Hugging Face owner/repo[:quant
 
 @dataclass(frozen=True)
 class LocalModel:
-    """`name` is what replies call the model, never a path. `path` is its GGUF, or the first part of it."""
+    """`name` is what replies call the model, never a path. `path` is its GGUF, or the first part of it.
+
+    `head` is the GGUF of its MTP head, if that is a file of its own.
+    """
 
     name: str
     path: Path
+    head: Path | None = None
 
 
 def find_model(
-    model: str | os.PathLike[str], report: Report, quantizer: Quantizer | None = None
+    model: str | os.PathLike[str],
+    report: Report,
+    quantizer: Quantizer | None = None,
+    *,
+    with_head: bool = True,
 ) -> LocalModel:
     """Find `model`, a GGUF file, a `folder[:quant]` or a `repo[:quant]`. Blocks until it is on disk.
 
-    K-quants are imported only with a `quantizer`, which the backend has.
+    K-quants are imported only with a `quantizer`, which the backend has. Without `with_head`, no MTP head
+    is looked for or downloaded.
     """
+
+    def find_in(source: Source, name: str, quant: str | None) -> LocalModel:
+        name, ggufs = f"{name}:{quant}" if quant else name, gguf_files.list_ggufs(source.files)
+        if not ggufs or (
+            importer.can_write(source, quant, quantizer) and not gguf_files.matching(ggufs, quant)
+        ):
+            return LocalModel(name, importer.import_checkpoint(source, quant, report, quantizer))
+        chosen = gguf_files.choose(ggufs, quant, source.label)
+        path = gguf_files.fetch(source, chosen)
+        return LocalModel(name, path, find_head_in(source, chosen) if with_head else None)
+
     try:
         match _parse_reference(model):
             case str(repo), quant:
-                return LocalModel(_with_quant(repo, quant), _find_in_repo(repo, quant, report, quantizer))
+                return _find_in_repo(repo, report, partial(find_in, name=repo, quant=quant))
             case Path() as path, quant if path.is_dir():
-                name = _with_quant(path.resolve().name if path.name == ".." else path.name, quant)
-                return LocalModel(name, _find_in(Source.of_folder(path), quant, report, quantizer))
+                name = path.resolve().name if path.name == ".." else path.name
+                return find_in(Source.of_folder(path), name, quant)
             case Path() as path, None:
-                return LocalModel(gguf_files.stem(path.name), gguf_files.checked_first_part(path))
+                first = gguf_files.checked_first_part(path)
+                return LocalModel(
+                    gguf_files.stem(path.name), first, find_head_beside(first) if with_head else None
+                )
             case _, quant:
                 raise ModelError(f"A single file has no quants to choose from: drop ':{quant}'.")
     except OSError as error:
         raise ModelError(f"Cannot read {error.filename or model}: {error.strerror or error}.") from error
 
 
-def _with_quant(name: str, quant: str | None) -> str:
-    return f"{name}:{quant}" if quant else name
-
-
-def _find_in_repo(repo: str, quant: str | None, report: Report, quantizer: Quantizer | None) -> Path:
+def _find_in_repo(repo: str, report: Report, find_in: Callable[[Source], LocalModel]) -> LocalModel:
     from killcord.models import hub  # huggingface_hub is slow to import, and a local model does without it.
 
     for snapshot in hub.cached_snapshots(repo):
         with suppress(MissingFiles):
-            return _find_in(snapshot, quant, report, quantizer)
+            return find_in(snapshot)
     with hub.open_latest_snapshot(repo, report) as latest:
-        return _find_in(latest, quant, report, quantizer)
-
-
-def _find_in(source: Source, quant: str | None, report: Report, quantizer: Quantizer | None) -> Path:
-    ggufs = gguf_files.list_ggufs(source.files)
-    if not ggufs or (importer.can_write(source, quant, quantizer) and not gguf_files.matching(ggufs, quant)):
-        return importer.import_checkpoint(source, quant, report, quantizer)
-    parts = gguf_files.part_names(gguf_files.choose(ggufs, quant, source.label))
-    return gguf_files.checked_first_part(source.fetch(parts)[0])
+        return find_in(latest)
 
 
 def _parse_reference(model: str | os.PathLike[str]) -> tuple[Path | str, str | None]:

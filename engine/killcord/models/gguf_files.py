@@ -4,10 +4,12 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
-from killcord.models.source import MissingFiles, read_head, wrong_file
+from killcord.models.source import MissingFiles, Source, read_head, wrong_file
 from killcord.values.errors import ModelError
 
+_HEAD_PREFIX = "mtp-"
 _SPLIT_SUFFIX = re.compile(r"-\d{5}-of-(?!0{5})(\d{5})\.gguf$")
 _QUANT = re.compile(
     r"(?<![A-Z0-9])(?:UD-)?"
@@ -44,6 +46,11 @@ def checked_first_part(any_part: Path) -> Path:
     return parts[0]
 
 
+def fetch(source: Source, name: str) -> Path:
+    """The checked first part of the model `name`, after any download."""
+    return checked_first_part(source.fetch(part_names(name))[0])
+
+
 def _check_magic(path: Path) -> None:
     if not path.is_file():
         raise ModelError(f"{path} is not a regular file. Give a GGUF file.")
@@ -61,26 +68,50 @@ class Gguf:
     name: str
     quant: str | None
 
+    @classmethod
+    def named(cls, name: str) -> Self:
+        stated = _QUANT.findall(stem(name).upper())
+        return cls(part_names(name)[0], canonical(stated[-1]) if stated else None)
+
+    @property
+    def file(self) -> str:
+        return self.name.rpartition("/")[2]
+
+    @property
+    def is_head(self) -> bool:
+        return self.file.lower().startswith(_HEAD_PREFIX)
+
+    @property
+    def model_words(self) -> tuple[str, ...]:
+        """What the names of all quants of one model, and of its heads, have in common."""
+        own = stem(self.file).lower().removeprefix(_HEAD_PREFIX)
+        return tuple(re.findall(r"[^\W_]+", _QUANT.sub("", own.upper())))
+
 
 def canonical(quant: str) -> str:
     return re.sub(r"^FP(?=16|32)", "F", quant.upper())
 
 
 def list_ggufs(files: Iterable[str]) -> list[Gguf]:
+    return [gguf for gguf in _list_all(files) if not _is_companion(gguf)]
+
+
+def list_heads(files: Iterable[str]) -> list[Gguf]:
+    return [gguf for gguf in _list_all(files) if gguf.is_head]
+
+
+def _list_all(files: Iterable[str]) -> list[Gguf]:
     by_stem: dict[str, Gguf] = {}
     # Shortest first: of a model that is offered both whole and split, the whole file is kept.
     for name in sorted((name for name in files if name.lower().endswith(".gguf")), key=len):
-        stated = _QUANT.findall(stem(name).upper())
-        gguf = Gguf(part_names(name)[0], canonical(stated[-1]) if stated else None)
-        if not _is_companion(gguf):
-            by_stem.setdefault(stem(name), gguf)
+        by_stem.setdefault(stem(name), Gguf.named(name))
     return sorted(by_stem.values(), key=lambda gguf: gguf.name)
 
 
 def _is_companion(gguf: Gguf) -> bool:
     """A vision projector, a draft head or an importance matrix. Weights made with the last state a quant."""
-    file = gguf.name.rpartition("/")[2].lower()
-    return "mmproj" in file or file.startswith("mtp-") or ("imatrix" in file and gguf.quant is None)
+    file = gguf.file.lower()
+    return "mmproj" in file or gguf.is_head or ("imatrix" in file and gguf.quant is None)
 
 
 def matching(ggufs: Sequence[Gguf], wanted: str | None) -> list[Gguf]:

@@ -34,10 +34,13 @@ class Source:
     def is_local(self, name: str) -> bool:
         return (self._root / name).is_file()
 
+    def can_fetch(self, name: str) -> bool:
+        return name in self.files and (self._download is not None or self.is_local(name))
+
     def fetch(self, names: Sequence[str]) -> list[Path]:
         """Where these files are on this machine, after any download."""
         for name in names:
-            if name not in self.files or not (self._download or self.is_local(name)):
+            if not self.can_fetch(name):
                 raise MissingFiles(f"{self.label} lacks {name!r}. Use a complete copy of the model.")
         for name in names:
             if self._download and not self.is_local(name):
