@@ -87,7 +87,9 @@ async def _fetch(
     model: str, settings: Settings, progress: console.ProgressDisplay
 ) -> tuple[str, server.Opener]:
     alias = None if await trio.Path(model).exists() else _ALIAS.fullmatch(model)
-    local = await fetch_model(alias[2] if alias else model, progress.show)
+    local = await fetch_model(alias[2] if alias else model, progress.show, with_head=settings.wants_head)
+    if isinstance(settings.draft, str):
+        settings = replace(settings, draft=await fetch_model(settings.draft, progress.show, with_head=False))
     name = alias[1] if alias else local.name
     return name, lambda observer: open_engine(
         local, **vars(replace(settings, observer=observer, on_progress=progress.show))

@@ -37,7 +37,16 @@ from killcord.values.observer import Observer, Progress
 from killcord.values.outputs import JsonObject, JsonSchema, OneOf, Output, Regex
 from killcord.values.requests import ChatRequest, CompletionRequest, Request, Sampling
 from killcord.values.settings import KVType, Settings
-from killcord.values.status import CacheStatus, EngineInfo, LiveRequest, Outcome, Span, Status, Totals
+from killcord.values.status import (
+    CacheStatus,
+    DraftSource,
+    EngineInfo,
+    LiveRequest,
+    Outcome,
+    Span,
+    Status,
+    Totals,
+)
 from killcord.values.tools import Tool, ToolCall, ToolChoice, UseTool
 
 __all__ = [
@@ -46,6 +55,7 @@ __all__ = [
     "ChatRequest",
     "Choice",
     "CompletionRequest",
+    "DraftSource",
     "EmbeddingGroup",
     "Embeddings",
     "Engine",

@@ -1,7 +1,7 @@
 """The fields that every endpoint takes, in any of the spellings of OpenAI, llama-server and vLLM."""
 
 from dataclasses import fields
-from typing import ClassVar, Self
+from typing import ClassVar, Literal, Self
 
 import msgspec
 
@@ -66,11 +66,26 @@ class Options:
             return ChatRequest(**self.values)
 
 
+class _PredictedText(msgspec.Struct):
+    type: Literal["text"]
+    text: str
+
+
+class _Prediction(msgspec.Struct):
+    type: Literal["content"]
+    content: str | list[_PredictedText]
+
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
+
+
 class CommonBody(OutputFields, kw_only=True):
     model: str | None = None
     stream: bool = False
     logit_bias: dict[int, float] | None = None  # whose keys JSON has as strings
     cache_prompt: bool = True
+    prediction: _Prediction | None = None
 
     # The library's options, each with the fields that can set it, the one that wins first.
     spellings: ClassVar[dict[str, tuple[str, ...]]] = {
@@ -79,7 +94,7 @@ class CommonBody(OutputFields, kw_only=True):
         "max_tokens": ("max_completion_tokens", "max_tokens", "n_predict"),
         "namespace": ("cache_salt",),
         "repeat_penalty": ("repeat_penalty", "repetition_penalty"),
-        **dict.fromkeys(("n", "logprobs", "output"), ()),  # which each API has in a form of its own
+        **dict.fromkeys(("n", "logprobs", "output", "prediction"), ()),  # which have forms of their own
     }
 
     @classmethod
@@ -94,6 +109,7 @@ class CommonBody(OutputFields, kw_only=True):
         for option, names in self.spellings.items():
             for name in reversed(names):
                 options.set(option, getattr(self, name, given.get(name)), name)
+        options.set("prediction", self.prediction and self.prediction.text, "prediction")
         if not self.cache_prompt:
             options.values["namespace"] = None
         for name, output in self.outputs():

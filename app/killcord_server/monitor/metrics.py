@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import product
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from killcord import Engine, Observer, Outcome
+from killcord import DraftSource, Engine, Observer, Outcome
 from killcord_server.hosting import Models
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
@@ -39,6 +41,8 @@ _COUNTERS = {
     "checkpoints_restored": "Checkpoints restored",
     "full_recomputations": "Known prompts that were computed from their start",
 }
+
+_BY_SOURCE = {"drafted": "Drafted tokens, by where the guess came from", "accepted": "Those that were right"}
 
 
 class Metrics:
@@ -108,6 +112,11 @@ class _Live:
                 for model, values in figures.items():
                     metric.add_metric([model], values.get(name, 0))
                 yield metric
+        for name, about in _BY_SOURCE.items():
+            metric = CounterMetricFamily(f"killcord_source_{name}_tokens", about, labels=["model", "source"])
+            for (model, values), source in product(totals.items(), get_args(DraftSource)):
+                metric.add_metric([model, source], values[f"{source}_{name}"])
+            yield metric
 
 
 def _gauges(engine: Engine | None) -> dict[str, int]:

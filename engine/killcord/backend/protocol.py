@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from killcord.values.observer import Report
 from killcord.values.sequence import Tokens
 from killcord.values.settings import Settings
+from killcord.values.status import DraftSource
 
 Logits = NDArray[np.float32]
 After = Literal["nothing", "marker", "text"]
@@ -17,6 +18,7 @@ After = Literal["nothing", "marker", "text"]
 SHORTLIST = 128  # above the top-k that any common model recommends
 CROWD = 9  # streams: from this many on, shortlists pay and drafts do not
 MOST_FILLERS = 3
+LONGEST_PROPOSAL = 15
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +63,19 @@ class Embedding:
 
 
 @dataclass(frozen=True, slots=True)
+class DraftTraits:
+    """How a model takes wrong guesses back, and what guesses cost until that has been timed."""
+
+    batch: int  # the most tokens in a step with drafts
+    exponent: float  # a step's time grows about as its tokens to this power
+    cell_cost: float = 0  # and by this share of one token's time, for each cell that a token attends to
+    rollback: int | None = None  # the most that `cut` takes off a chunk that had a step to itself, if limited
+    mark_ids: Sequence[int] = ()  # beyond `sequence_ids`, for chunks that `cut` cannot take back
+    proposer: DraftSource | None = None  # what `propose` asks
+    proposer_cost: float = 0  # of one token, in steps
+
+
+@dataclass(frozen=True, slots=True)
 class BackendInfo:
     name: str
     description: str
@@ -70,7 +85,7 @@ class BackendInfo:
     sequence_ids: int
     can_fork: bool
     interruptible: bool  # a step can be given up half-way, and leaves no trace
-    draft_batch: int  # the most outputs in one step, or 0 if wrong guesses cannot be taken back
+    drafts: DraftTraits | None
     needs_checkpoints: bool  # it has state that cannot be rolled back: recurrent, or a sliding window
     window: int  # the tokens that its window layers see, or 0
     spare_bytes: int  # of the machine's memory, with the model loaded
@@ -96,6 +111,27 @@ class Chunk(NamedTuple):
     tokens: Tokens
     outputs: int  # how many of the last tokens want logits
     prompt_length: int  # lets a scripted model tell its own words from the prompt
+    mark: int | None = None  # an empty one of the `mark_ids`, to keep the state from before this chunk
+    is_followed: bool = False  # the proposer computes it too, and not only once it is asked
+
+
+class Inquiry(NamedTuple):
+    """Asks for up to `most` tokens after these, of which the sequence holds the first `start`."""
+
+    sequence_id: int
+    start: int
+    tokens: Tokens
+    most: int
+    least_probability: float  # of a token after which more are wanted
+
+
+class Proposal(NamedTuple):
+    """It has no tokens while the proposer is far behind. Each inquiry brings that nearer."""
+
+    tokens: list[int]
+    probabilities: list[float]
+    reached: int  # how many of the sequence's tokens the proposer has taken in
+    caught_up: bool = False  # which took time
 
 
 class Rows(NamedTuple):
@@ -136,6 +172,9 @@ class Backend(Protocol):
         """As `step`, for at most one output a chunk, but with only the `SHORTLIST` largest logits of each,
         in no order. Changing between the two is slow."""
 
+    def propose(self, inquiries: Sequence[Inquiry]) -> list[Proposal]:
+        """Only for a model with a `proposer`. It changes nothing that a step depends on."""
+
     def fork(self, source: int, target: int, length: int, state: bytes | None) -> None:
         """Let the empty `target` share the first `length` cells of `source`.
 
@@ -159,7 +198,10 @@ class Backend(Protocol):
         """Equal only for backends that can take each other's cells and states. It may read files."""
 
     def cut(self, sequence_id: int, length: int) -> None:
-        """Drop a sequence's tail. Only for a model with a `draft_batch`."""
+        """Drop the end of a sequence's last chunk, before any other step. See `DraftTraits.rollback`."""
+
+    def rewind(self, sequence_id: int, length: int, mark: int) -> None:
+        """Go back to `length`, where the last chunk began. Used or not, a mark must then be forgotten."""
 
     def forget(self, sequence_id: int) -> None:
         """Empty a sequence, whatever state it is in."""

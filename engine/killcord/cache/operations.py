@@ -41,6 +41,12 @@ class Cut(NamedTuple):
     length: int
 
 
+class Rewind(NamedTuple):
+    sequence_id: int
+    length: int
+    mark: int
+
+
 class Clear(NamedTuple):
     pass
 
@@ -70,7 +76,7 @@ class Restore(Import):
     """The same for a state."""
 
 
-Operation = Save | Fork | Forget | Cut | Clear | Export | Keep | Import
+Operation = Save | Fork | Forget | Cut | Rewind | Clear | Export | Keep | Import
 
 
 def carry_out(
@@ -86,6 +92,8 @@ def carry_out(
                 backend.forget(sequence_id)
             case Cut(sequence_id, length):
                 backend.cut(sequence_id, length)
+            case Rewind(sequence_id, length, mark):
+                backend.rewind(sequence_id, length, mark)
             case Clear():
                 backend.clear()
             case Export(sequence_id, block) if block.is_state:

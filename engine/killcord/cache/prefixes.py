@@ -17,7 +17,7 @@ from killcord.cache.checkpoints import Checkpoints
 from killcord.cache.eviction import IdleEntries
 from killcord.cache.ledger import Ledger
 from killcord.cache.matching import Match, best_match, explain
-from killcord.cache.operations import Checkpoint, Clear, Cut, Forget, Import, Operation, Save
+from killcord.cache.operations import Checkpoint, Clear, Cut, Forget, Import, Operation, Rewind, Save
 from killcord.cache.saving import Saving
 from killcord.cache.tiers import Tiers
 from killcord.cache.tree import Entry, Tree
@@ -216,13 +216,16 @@ class PrefixCache:
     def make_room(self, cells: int) -> None:
         self.idle.make_room(cells, self._now)
 
-    def advance(self, sequence: Sequence, *, has_surplus: bool = False) -> None:
-        """Catch up with what the sequence has computed. A surplus is of wrong guesses beyond that."""
+    def take_back(self, sequence: Sequence, mark: int | None) -> None:
+        """The backend holds wrong guesses beyond what the sequence has computed."""
+        place = self.id_of(sequence), sequence.computed
+        self.ledger.operations.append(Cut(*place) if mark is None else Rewind(*place, mark))
+
+    def advance(self, sequence: Sequence) -> None:
+        """Catch up with what the sequence has computed."""
         entry = self._entries[sequence]
         self.ledger.grow(entry.sequence_id, sequence.computed - entry.held)
         entry.held = entry.reached = sequence.computed
-        if has_surplus:
-            self.ledger.operations.append(Cut(entry.sequence_id, entry.held))
         if entry.stops:
             landmark = entry.stops.get(entry.held)
             entry.stops = {stop: kind for stop, kind in entry.stops.items() if stop > entry.held}

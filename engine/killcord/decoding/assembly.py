@@ -147,7 +147,10 @@ class Assembler:
     def _finish(self, cause: FinishCause) -> None:
         sequence = self._sequence
         assert sequence.report
-        usage = Usage(sequence.prompt_length, len(self.tokens), sequence.cached, self._reasoning_tokens)
+        predicted = sequence.predicted(self.tokens[sequence.generated :])
+        usage = Usage(
+            sequence.prompt_length, len(self.tokens), sequence.cached, self._reasoning_tokens, *predicted
+        )
         stop = self._stops.matched
         if self._in_call and cause in ("end_of_turn", "tool_calls", "stop_string"):
             cause, stop = "malformed_call", None

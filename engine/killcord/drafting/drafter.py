@@ -1,83 +1,209 @@
-"""Decides which guessed tokens are worth computing ahead.
+"""Picks each stream's source of guesses, and how many of them a step computes ahead.
 
-Each is checked against what the sampler then draws, so the output's distribution is unchanged. What a
-larger batch costs is far from linear, and depends on the weights' type, so it is measured as it goes.
+Each is checked against what the sampler then draws, so the output's distribution is unchanged.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections import Counter, abc
+from dataclasses import dataclass, field
+from itertools import repeat
+from operator import itemgetter
 from weakref import WeakKeyDictionary
 
-from killcord.backend.protocol import CROWD
-from killcord.drafting.ngrams import Guess, Odds, look_up
-from killcord.values.sequence import Sequence
+import numpy as np
 
-Guesses = Mapping[Sequence, Guess]
+from killcord.backend.protocol import CROWD, LONGEST_PROPOSAL, DraftTraits, Proposal
+from killcord.drafting.costs import GuessedCosts, MeasuredCosts, Streams
+from killcord.drafting.lookup import History, Lookup
+from killcord.drafting.odds import CONFIDENCES, Kind, Odds, proposed_kind
+from killcord.values.sequence import NO_TOKENS, Sequence, Tokens
+from killcord.values.status import DraftSource
 
-_BATCHES = (2, 4, 8, 16, 32, 64)
-_LONGEST = 31
+_BATCHES = (2, 3, 4, 8, 16, 32, 64, 128)
 _HOPELESS = 0.05
-_LEAST_GAIN = 1.1
-_ALLOWED_SLOWDOWN = 4  # of a step, even beyond its target, since a slow model gains the most by drafts
-_FORGETTING = 0.001  # each step, so that a size that was once slow is tried again
+_LEAST_GAIN = 1.05
+_WORTH_GOING_ON = 0.3  # the odds of a proposed token, below which none is proposed after it
+_LEAST_HORIZON = 128  # tokens that a reply is expected to go on for
+
+
+@dataclass(slots=True)
+class Guess:
+    source: DraftSource
+    tokens: Tokens  # none while a proposer is yet to be asked
+    kinds: list[Kind] = field(default_factory=list)
+    chances: list[float] = field(default_factory=list)  # that the first, the first two, and so on are right
+
+    def rated(self, kinds: abc.Iterable[Kind], odds: Odds) -> "Guess":
+        chance = 1.0
+        for kind in kinds:
+            self.kinds.append(kind)
+            if (chance := chance * odds.of(kind)) <= _HOPELESS:
+                break
+            self.chances.append(chance)
+        return self
+
+
+@dataclass(slots=True)
+class Drafts:
+    """For one step. Guesses that are not computed still show how good they are."""
+
+    streams: Streams
+    tokens: int  # without the drafts
+    guesses: dict[Sequence, Guess] = field(default_factory=dict)
+    lengths: Counter[Sequence] = field(default_factory=Counter)
+    slowdown: float = 1
+    gain: float = _LEAST_GAIN
+
+    @property
+    def to_propose(self) -> list[Sequence]:
+        return [sequence for sequence in self.lengths if not len(self.guesses[sequence].tokens)]
+
+
+@dataclass(slots=True)
+class _Record:
+    lookup: Lookup
+    odds: Odds
+    followed: int  # how far the proposer is thought to have got
 
 
 class Drafter:
-    def __init__(self, max_batch: int) -> None:
-        """With a `max_batch` of 0 it drafts nothing."""
-        self._max_batch = max_batch
-        self._odds = WeakKeyDictionary[Sequence, Odds]()
-        # A step's time with drafts over that without, by the bit lengths of the streams and of the batch.
-        self._slowdowns: dict[tuple[int, int], float] = {}
+    """A seeded sequence must have the same batches in every run, since their shape changes how logits round.
+    So it draws on nothing that was timed, or learnt from other sequences."""
 
-    def guess(self, streams: Collection[Sequence]) -> Guesses:
-        """A crowd fills a batch by itself, and there even looking for guesses shows."""
-        if len(streams) >= CROWD or not self._max_batch:
-            return {}
-        return {s: guess for s in streams if s.pending == 1 and not s.seeded and (guess := look_up(s))}
+    def __init__(self, traits: DraftTraits) -> None:
+        self.history = History()
+        self._traits = traits
+        self._guessed, self._measured = GuessedCosts(traits), MeasuredCosts(traits)
+        self._general = Odds()
+        self._records = WeakKeyDictionary[Sequence, _Record]()
 
-    def choose(self, guesses: Guesses, tokens: int, slack: float) -> Counter[Sequence]:
-        """How many to draft for each, in a step of so many tokens that may take `slack` times as long."""
-        candidates = [
-            (chance, sequence)
-            for sequence, guess in guesses.items()
-            for chance in self._odds_of(sequence).chances(guess, min(_LONGEST, sequence.room - 1))
-            if chance > _HOPELESS
-        ]
-        candidates.sort(key=lambda candidate: -candidate[0])
-        best_gain, best_count = _LEAST_GAIN, 0
-        for count in {min(size, self._max_batch, tokens + len(candidates)) - tokens for size in _BATCHES}:
-            # A size that has not been timed is taken to be free, so that it is tried.
-            slowdown = max(1, self._slowdowns.get(_key(tokens, count), 1))
-            if count > 0 and slowdown <= max(slack, _ALLOWED_SLOWDOWN):
-                gain = _speed_up(candidates[:count], tokens) / slowdown
-                best_gain, best_count = max((best_gain, best_count), (gain, count))
-        return Counter(sequence for _, sequence in candidates[:best_count])
+    def choose(self, ready: abc.Collection[Sequence], streams: Streams, tokens: int) -> Drafts | None:
+        """For those of a step's streams that are `ready` to sample. A crowd fills a batch by itself."""
+        if streams.number >= CROWD:
+            return None
+        drafts, most = Drafts(streams, tokens), self._traits.batch - tokens
+        for sequence in ready:
+            record = self._record(sequence)
+            if found := record.lookup.guess(sequence, min(most, sequence.room - 1)) if most > 0 else None:
+                drafts.guesses[sequence] = Guess(*found[:2]).rated(found[2], record.odds)
+        self._size(drafts)
+        if source := self._traits.proposer:
+            proposed = Drafts(streams, tokens, dict(drafts.guesses))
+            for sequence in ready:
+                guess, looked_up = self._to_propose(sequence, source), drafts.guesses.get(sequence)
+                if not looked_up or sum(looked_up.chances) < sum(guess.chances):
+                    proposed.guesses[sequence] = guess
+            if self._size(proposed).gain > drafts.gain:
+                return proposed
+            for sequence in ready:
+                self._record(sequence).odds.forget_a_little(proposed_kind(source))
+        return drafts
 
-    def learn_odds(self, sequence: Sequence, guess: Guess, sampled: list[int]) -> None:
-        """Even a guess that was not drafted shows how good they are."""
-        self._odds_of(sequence).learn(guess, (guess.tokens(sequence, len(sampled)) == sampled).tolist())
+    def is_followed(self, prompt: Sequence) -> bool:
+        """Whether the proposer is likely to be asked about its reply, and so should compute it too."""
+        if not (source := self._traits.proposer):
+            return False
+        drafts = Drafts(Streams(1, prompt.length), 1, {prompt: self._to_propose(prompt, source)})
+        return bool(self._size(drafts, even_unmeasured=True).lengths)
 
-    def learn_cost(self, tokens: int, drafted: int, slowdown: float) -> None:
-        if not drafted:
-            self._slowdowns = {
-                key: 1 + (value - 1) * (1 - _FORGETTING) for key, value in self._slowdowns.items()
-            }
-            return
-        known = self._slowdowns.get(key := _key(tokens, drafted), slowdown)
-        self._slowdowns[key] = known + 0.3 * (min(slowdown, 2 * known) - known)
+    def least_confidence(self, sequence: Sequence, source: DraftSource) -> float:
+        odds = self._record(sequence).odds
+        return next((low for low in CONFIDENCES if odds.of(proposed_kind(source, low)) >= _WORTH_GOING_ON), 1)
 
-    def _odds_of(self, sequence: Sequence) -> Odds:
-        return self._odds.get(sequence) or self._odds.setdefault(sequence, Odds())
+    def take(self, drafts: Drafts, proposals: abc.Mapping[Sequence, Proposal], seconds: float) -> None:
+        """Sizes the drafts again, and makes none longer."""
+        if not any(proposal.caught_up for proposal in proposals.values()):
+            rounds = max(len(proposal.tokens) for proposal in proposals.values())
+            if rounds:
+                self._measured.learn_proposing(drafts.streams, seconds / rounds)
+        for sequence, guess in drafts.guesses.items():
+            if proposal := proposals.get(sequence):
+                record = self._record(sequence)
+                record.followed = proposal.reached
+                kinds = (proposed_kind(guess.source, probability) for probability in proposal.probabilities)
+                guess = Guess(guess.source, np.array(proposal.tokens, np.int32)).rated(kinds, record.odds)
+                drafts.guesses[sequence] = guess
+            del guess.chances[drafts.lengths[sequence] :]
+        drafts.gain, drafts.slowdown, drafts.lengths = 1, 1, Counter()
+        self._size(drafts)
+
+    def learn(self, drafts: Drafts, seconds: float, sampled: abc.Mapping[Sequence, list[int]]) -> None:
+        if drafts.lengths:
+            self._measured.learn_drafted(drafts.streams, drafts.tokens + drafts.lengths.total(), seconds)
+        elif drafts.tokens == drafts.streams.number:
+            self._measured.learn_plain(drafts.streams, seconds)
+        for sequence, guess in drafts.guesses.items():
+            outcomes = [
+                a == b for a, b in zip(sampled.get(sequence, ()), guess.tokens.tolist(), strict=False)
+            ]
+            odds = self._record(sequence).odds
+            odds.learn(guess.kinds, outcomes)
+            if guess.source == self._traits.proposer:
+                odds.learn(repeat(proposed_kind(guess.source)), outcomes)
+
+    def remember(self, sequence: Sequence) -> None:
+        self._records.pop(sequence, None)
+        if sequence.generated and not sequence.is_private:
+            self.history.add(sequence)
+
+    def needs_mark(self, streams: Streams, tokens: int) -> bool:
+        """Whether a chunk of so many tokens can be taken back only as a whole."""
+        rollback = self._traits.rollback
+        return rollback is not None and (streams.number > 1 or tokens > rollback + 1)
+
+    def _record(self, sequence: Sequence) -> _Record:
+        if (record := self._records.get(sequence)) is None:
+            lookup = Lookup(sequence, b"" if sequence.seeded else self.history.of(sequence.namespace))
+            odds = Odds(None if sequence.seeded else self._general)
+            record = self._records[sequence] = _Record(lookup, odds, sequence.prompt_length)
+        return record
+
+    def _to_propose(self, sequence: Sequence, source: DraftSource) -> Guess:
+        kinds = repeat(proposed_kind(source), max(0, min(LONGEST_PROPOSAL, sequence.room - 1)))
+        return Guess(source, NO_TOKENS).rated(kinds, self._record(sequence).odds)
+
+    def _size(self, drafts: Drafts, *, even_unmeasured: bool = False) -> Drafts:
+        """Gives them the lengths that gain most, if any gain more than they do now."""
+        guesses = [(sequence, guess) for sequence, guess in drafts.guesses.items() if guess.chances]
+        is_seeded = any(sequence.seeded for sequence, _ in guesses)
+        if not (guesses and (is_seeded or even_unmeasured or self._measured.is_known(drafts.streams))):
+            return drafts
+        if self._traits.rollback is not None:
+            guesses.sort(key=lambda item: -sum(item[1].chances))
+            del guesses[len(self._traits.mark_ids) :]
+        candidates = [(chance, sequence) for sequence, guess in guesses for chance in guess.chances]
+        candidates.sort(key=itemgetter(0), reverse=True)
+        costs = self._guessed if is_seeded else self._measured
+        most = min(self._traits.batch, drafts.tokens + len(candidates))
+        for size in sorted({min(size, most) for size in _BATCHES}):
+            if size > drafts.tokens:
+                lengths = Counter(map(itemgetter(1), candidates[: size - drafts.tokens]))
+                slowdown = costs.slowdown(drafts.streams, size) - costs.slowdown(
+                    drafts.streams, drafts.tokens
+                )
+                cost = 1 + max(0, slowdown) + self._other_costs(drafts, lengths, costs)
+                if (gain := _speed_up(drafts, lengths) / cost) > drafts.gain:
+                    drafts.gain, drafts.lengths, drafts.slowdown = gain, lengths, 1 + max(0, slowdown)
+        return drafts
+
+    def _other_costs(self, drafts: Drafts, lengths: Counter[Sequence], costs: GuessedCosts) -> float:
+        """Of proposing, and of computing right guesses again after a wrong one took them back too."""
+        streams, cost, rounds = drafts.streams, 0.0, 0
+        for sequence, length in lengths.items():
+            guess = drafts.guesses[sequence]
+            chances, pending = guess.chances[:length], sequence.pending if sequence.state == "decode" else 1
+            if self.needs_mark(streams, pending + length) and (risk := 1 - chances[-1]):
+                again = pending + (sum(chances) - length * chances[-1]) / risk
+                cost += risk * (costs.slowdown(streams, streams.number + again) - 1)
+            if not len(guess.tokens):
+                rounds = max(rounds, length)
+                behind = max(1, sequence.length - self._record(sequence).followed)
+                horizon = min(sequence.room, max(_LEAST_HORIZON, sequence.generated))
+                cost += costs.proposing() * (costs.slowdown(Streams(1, 0), behind) - 1) / horizon
+        return cost + rounds * costs.proposing()
 
 
-def _speed_up(drafted: list[tuple[float, Sequence]], streams: int) -> float:
+def _speed_up(drafts: Drafts, lengths: Counter[Sequence]) -> float:
     """Of the mean time for a token, so that one stream's long draft cannot pay for slowing all the others."""
-    expected = defaultdict[Sequence, float](lambda: 1)
-    for chance, sequence in drafted:
-        expected[sequence] += chance
-    return streams / (streams - len(expected) + sum(1 / tokens for tokens in expected.values()))
-
-
-def _key(streams: int, drafted: int) -> tuple[int, int]:
-    return (streams - 1).bit_length(), (streams + drafted - 1).bit_length()
+    expected = (1 + sum(drafts.guesses[sequence].chances[:length]) for sequence, length in lengths.items())
+    streams = drafts.streams.number
+    return streams / (streams - len(lengths) + sum(1 / tokens for tokens in expected))

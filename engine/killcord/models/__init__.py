@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -14,24 +13,13 @@ from killcord.models.importer import Quantizer
 from killcord.models.source import MissingFiles, Source
 from killcord.values.errors import ModelError
 from killcord.values.observer import Report
+from killcord.values.settings import LocalModel
 
 __all__ = ["LocalModel", "find_model"]
 
 _REPO_ID = re.compile(r"(?!.*(--|\.\.|\.git$))\b[\w.-]+\b/\b[\w.-]{1,96}\b", re.ASCII)
 _MODEL_FILE_SUFFIXES = (".gguf", ".safetensors", ".bin")
 _FORMS = "Give a GGUF file, a folder[:quant] or a Hugging Face owner/repo[:quant]."
-
-
-@dataclass(frozen=True)
-class LocalModel:
-    """`name` is what replies call the model, never a path. `path` is its GGUF, or the first part of it.
-
-    `head` is the GGUF of its MTP head, if that is a file of its own.
-    """
-
-    name: str
-    path: Path
-    head: Path | None = None
 
 
 def find_model(

@@ -13,11 +13,11 @@ from killcord.parsing.formats import format_of
 from killcord.parsing.parser import ReplyShape
 from killcord.prompting.chats import Chats
 from killcord.prompting.encoding import Encoding
-from killcord.prompting.stretches import STRETCH
+from killcord.prompting.stretches import STRETCH, stretches
 from killcord.values.chat_template import ChatTemplate
 from killcord.values.errors import InvalidRequest, PromptTooLong
 from killcord.values.requests import ChatRequest, CompletionRequest, EmbeddingRequest, Request
-from killcord.values.sequence import Prompt, Tokens
+from killcord.values.sequence import NO_TOKENS, Prompt, Tokens
 
 _CHARACTERS_PER_TOKEN = 64  # more than any real text has, so a longer one is refused unread
 
@@ -36,6 +36,7 @@ class Prepared:
     reasoning_limit: ReasoningLimit | None = None
     expected: ReplyShape | None = None  # None if all of the reply is its answer
     spellings: Mapping[int, bytes] = field(default_factory=dict)  # of invisible tokens that count as text
+    prediction: Tokens = field(default_factory=lambda: NO_TOKENS)
 
 
 class Prompter:
@@ -54,6 +55,7 @@ class Prompter:
             and marker.text in spelling
         }
         self.reply_markers = self._spellings.keys()  # invisible tokens that a reply spells out
+        self._tokenizer = tokenizer
         self._embedding = embedding
         self._chats: Chats | None = None
         if template:
@@ -69,9 +71,19 @@ class Prompter:
             expected = None if expected.is_plain else expected
         else:
             constraint = Constraint(request.output) if request.output else None
-        return Prepared(
-            prompt, constraint, limit, expected, self._spellings if constraint or expected else {}
-        )
+        spellings = self._spellings if constraint or expected else {}
+        return Prepared(prompt, constraint, limit, expected, spellings, self._prediction(request, ctx))
+
+    def _prediction(self, request: Request, ctx: int) -> Tokens:
+        """It is plain text. What no reply could reach is left out."""
+        if not request.prediction:
+            return NO_TOKENS
+        ids: list[int] = []
+        for _, more in stretches(self._tokenizer, request.prediction, "marker"):
+            ids += more
+            if len(ids) >= 2 * ctx:
+                break
+        return np.array(ids, np.int32)
 
     def prepare_input(self, request: Request, index: int, ctx: int, now: datetime) -> Prepared:
         """As `prepare`, for one of a group that the model is to run."""

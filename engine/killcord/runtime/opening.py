@@ -75,10 +75,13 @@ open_engine = _opener(Settings)
 
 
 async def fetch_model(
-    model: str | os.PathLike[str], on_progress: Callable[[Progress], None] | None = None
+    model: str | os.PathLike[str],
+    on_progress: Callable[[Progress], None] | None = None,
+    *,
+    with_head: bool = True,
 ) -> LocalModel:
     """Download or import a model if need be, without loading it. `open_engine` takes the result."""
-    return await run_slow(partial(find_model, model, quantizer=quantize), on_progress)
+    return await run_slow(partial(find_model, model, quantizer=quantize, with_head=with_head), on_progress)
 
 
 def _llama(model: str | os.PathLike[str] | LocalModel) -> Loader:

@@ -119,4 +119,5 @@ class Preparer:
 def _effort(request: Request) -> int:
     """In characters of plain text. The size of a schema says little of what a template does with it."""
     has_schemas = request.output or (isinstance(request, ChatRequest) and request.tools)
-    return request.size + len(request.logit_bias) + (INLINE_SIZE + 1 if has_schemas else _PER_REQUEST)
+    beside = len(request.logit_bias) + len(request.prediction or "")
+    return request.size + beside + (INLINE_SIZE + 1 if has_schemas else _PER_REQUEST)

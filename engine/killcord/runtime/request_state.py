@@ -90,7 +90,7 @@ class RequestState:
         guide = (
             Guide(choice, sampler, self.vocabulary, skips=request.logprobs is None) if self.lease else None
         )
-        seeded = request.seed is not None and sampling.temperature > 0
+        seeded = request.seed is not None
         sequence = Sequence(
             prepared.prompt,
             limit,
@@ -99,6 +99,7 @@ class RequestState:
             repeatable=seeded or sampling.temperature == 0,
             seeded=seeded,
             shortlist_suffices=not (guide or prepared.reasoning_limit) and sampler.shortlist_suffices,
+            prediction=prepared.prediction,
         )
         assembler = Assembler(request, prepared, secrets.token_hex(12), choice, tokenizer, sequence)
         limits = prepared.reasoning_limit, tokenizer.end_tokens, cause

@@ -250,6 +250,11 @@ class Worker:
     def _compute(self, step: _Step) -> None:
         plan, backend, began = step.plan, self._backend, time.monotonic()
         try:
+            if plan.inquiries:
+                proposals = backend.propose(list(plan.inquiries.values()))
+                with self._lock:
+                    self._scheduler.take_proposals(plan, proposals, time.monotonic() - began)
+                began = time.monotonic()
             rows = backend.shortlist(plan.chunks) if plan.shortlists else Rows(backend.step(plan.chunks))
         except StepInterrupted:
             return  # It left no trace, and the next plan knows why.

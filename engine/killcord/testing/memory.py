@@ -3,7 +3,7 @@
 import hashlib
 import struct
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -13,6 +13,7 @@ from killcord.values.sequence import Tokens
 MemoryKind = Literal["attention", "window", "recurrent", "unforkable"]
 
 WINDOW = 32
+ROLLBACK = 3
 STATE_BYTES = 1000
 _STATE = struct.Struct("qI")  # its position, and a hash of what led there
 
@@ -34,6 +35,7 @@ class ScriptedMemory:
         self._ids = ids
         self._owners = np.zeros(cells, np.int16)
         self.lines: dict[int, _Line] = {}
+        self._last_step: dict[int, tuple[int, int]] = {}  # where each chunk began, and how many there were
 
     @property
     def cells_used(self) -> int:
@@ -54,6 +56,7 @@ class ScriptedMemory:
 
     def append(self, additions: dict[int, Tokens]) -> None:
         free = np.flatnonzero(self._owners == 0).astype(np.int32)
+        self._last_step |= {its_id: (len(self._line(its_id).tokens), len(additions)) for its_id in additions}
         for sequence_id, tokens in additions.items():
             line = self.lines.setdefault(sequence_id, _Line())
             cells, free = free[: len(tokens)], free[len(tokens) :]
@@ -66,8 +69,9 @@ class ScriptedMemory:
     def digest(self, sequence_id: int, length: int | None = None) -> bytes:
         """Depends on every cell and on the state, so a wrong one of either changes the output."""
         line = self.lines[sequence_id]
-        state = line.state[1] if line.state else 0
-        return hashlib.blake2s(_STATE.pack(zlib.crc32(line.tokens[:length].tobytes()), state)).digest()
+        return hashlib.blake2s(
+            _STATE.pack(zlib.crc32(line.tokens[:length].tobytes()), self._error_of(line))
+        ).digest()
 
     def fork(self, source: int, target: int, length: int, state: bytes | None) -> None:
         line = self._line(source)
@@ -100,14 +104,39 @@ class ScriptedMemory:
         self.lines[sequence_id].state = None
 
     def cut(self, sequence_id: int, length: int) -> None:
-        if self._kind != "attention":
-            raise RuntimeError("this memory cannot be rolled back")
         line = self.lines[sequence_id]
+        start, chunks = self._last_step.pop(sequence_id, (length + 1, 0))
+        is_near = self._kind == "window" or (chunks == 1 and len(line.tokens) - start <= ROLLBACK + 1)
+        if self._kind != "attention" and not (is_near and start <= length):
+            raise RuntimeError(f"sequence {sequence_id} cannot be rolled back to {length}")
         self._owners[line.cells[length:]] -= 1
+        if self._kind != "attention":
+            line.state = (length, zlib.crc32(line.tokens[:length].tobytes()) ^ self._error_of(line))
         line.tokens, line.cells = line.tokens[:length], line.cells[:length]
+
+    def mark(self, sequence_id: int, mark: int) -> None:
+        if mark in self.lines:
+            raise RuntimeError(f"mark {mark} is in use")
+        line = self._line(sequence_id)
+        self.lines[mark] = replace(line)
+        self._owners[line.cells] += 1
+
+    def rewind(self, sequence_id: int, length: int, mark: int) -> None:
+        if len(self.lines[mark].tokens) != length:
+            raise RuntimeError(f"mark {mark} is not at {length}")
+        self.forget(sequence_id)
+        self.mark(mark, sequence_id)
 
     def forget(self, sequence_id: int) -> None:
         self._owners[self.lines.pop(sequence_id, _Line()).cells] -= 1
+
+    def _error_of(self, line: _Line) -> int:
+        """A state that is right is the hash of all the tokens."""
+        return (
+            line.state[1] ^ zlib.crc32(line.tokens.tobytes())
+            if self._kind != "attention" and line.state
+            else 0
+        )
 
     def _line(self, sequence_id: int) -> _Line:
         if not 0 <= sequence_id < self._ids:

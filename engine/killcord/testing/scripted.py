@@ -8,14 +8,26 @@ from typing import Self
 
 import numpy as np
 
-from killcord.backend.protocol import SHORTLIST, BackendInfo, Chunk, Embedding, Logits, Rows, StepInterrupted
-from killcord.testing.memory import WINDOW, MemoryKind, ScriptedMemory
+from killcord.backend.protocol import (
+    SHORTLIST,
+    BackendInfo,
+    Chunk,
+    DraftTraits,
+    Embedding,
+    Inquiry,
+    Logits,
+    Proposal,
+    Rows,
+    StepInterrupted,
+)
+from killcord.testing.memory import ROLLBACK, WINDOW, MemoryKind, ScriptedMemory
 from killcord.testing.vocabulary import CHATML, ScriptedTokenizer
 from killcord.values.observer import Report
 from killcord.values.settings import DEFAULT_TOKENS, MAX_SEQUENCES, Settings
 
 Script = str | Sequence[str | bytes]
 
+_MARKS = 2
 _BABBLE = b"abcdefghijklmnopqrstuvwxyz      "
 # Far enough apart that no temperature in use strays from the script, close enough for a logit bias to win.
 _SCRIPTED, _RUNNER_UP, _UNLIKELY = 0, -40, -80
@@ -70,7 +82,7 @@ class ScriptedBackend:
         self.computed_tokens = 0
         self.closed = False
         self._interruptible = interruptible and memory == "attention"
-        self._drafts = drafts and memory == "attention"
+        self._drafts = drafts
         self._trained_ctx = trained_ctx
         self._chat_template = chat_template
         self._interrupt = threading.Event()
@@ -85,17 +97,20 @@ class ScriptedBackend:
         self.closed = False
         if self.reply is not None and not callable(self.reply):
             self._tokens(self.reply)  # so that a grammar knows its pieces
+        ids = max(self._sequence_ids, settings.slots + 1)
+        rollback = None if self._kind in ("attention", "window") else ROLLBACK
+        traits = DraftTraits(64, 0.25, rollback=rollback, mark_ids=range(ids, ids + _MARKS))
         self.info = BackendInfo(
             name="scripted",
             description="a scripted model",
             trained_ctx=512 if self._embedding else self._trained_ctx,
             kv_tokens=settings.kv_tokens or max(DEFAULT_TOKENS, settings.ctx or 0),
             max_batch=512,
-            sequence_ids=max(self._sequence_ids, settings.slots + 1),
+            sequence_ids=ids,
             can_fork=not self._embedding and self._kind != "unforkable",
             can_export=not self._embedding,
             interruptible=self._interruptible,
-            draft_batch=64 if self._drafts else 0,
+            drafts=traits if self._drafts else None,
             needs_checkpoints=self._kind != "attention",
             window=WINDOW if self._kind == "window" else 0,
             spare_bytes=2**30,
@@ -106,7 +121,7 @@ class ScriptedBackend:
             sampling=self._sampling,
             suppressed_tokens=self._suppressed_tokens,
         )
-        self.memory = ScriptedMemory(self._kind, self.info.kv_tokens, self.info.sequence_ids)
+        self.memory = ScriptedMemory(self._kind, self.info.kv_tokens, ids + _MARKS * self._drafts)
         return self
 
     @property
@@ -126,6 +141,9 @@ class ScriptedBackend:
         if self._interrupt.wait(self.step_seconds + self.token_seconds * step.tokens):
             raise StepInterrupted
         self.computed_tokens += step.tokens
+        for chunk in chunks:
+            if chunk.mark is not None:
+                self.memory.mark(chunk.sequence_id, chunk.mark)
         self.memory.append({chunk.sequence_id: chunk.tokens for chunk in chunks})
 
         if self._embedding:
@@ -153,6 +171,12 @@ class ScriptedBackend:
 
     def cut(self, sequence_id: int, length: int) -> None:
         self.memory.cut(sequence_id, length)
+
+    def rewind(self, sequence_id: int, length: int, mark: int) -> None:
+        self.memory.rewind(sequence_id, length, mark)
+
+    def propose(self, inquiries: Sequence[Inquiry]) -> list[Proposal]:
+        raise RuntimeError("this model has no proposer")
 
     def fork(self, source: int, target: int, length: int, state: bytes | None) -> None:
         self.memory.fork(source, target, length, state)

@@ -5,6 +5,7 @@ import os
 import reprlib
 import sys
 from collections.abc import Iterable, Mapping
+from dataclasses import is_dataclass
 from functools import cache
 from numbers import Integral, Real
 from types import NoneType
@@ -48,8 +49,8 @@ def checked(value: object, kind: Any, place: str) -> Any:
 def check_fields(instance: object) -> None:
     """Replace each `Annotated` field of a frozen dataclass by its checked copy."""
     cls: type = type(instance)
-    for name, kind, default in _annotated(cls):
-        if (value := getattr(instance, name)) is not default:
+    for name, kind, default, as_they_are in _annotated(cls):
+        if (value := getattr(instance, name)) is not default and type(value) not in as_they_are:
             object.__setattr__(instance, name, value := checked(value, kind, name))
             refuse(name, isinstance(value, str) and not_text(value))
 
@@ -110,15 +111,16 @@ def json_object(value: object, place: str, limit: int) -> dict[str, Any]:
 
 
 @cache
-def _annotated(cls: type) -> list[tuple[str, Any, object]]:
-    """msgspec takes no constraint on a union, so one on `X | None` is put on the X."""
+def _annotated(cls: type) -> list[tuple[str, Any, object, list[Any]]]:
+    """msgspec takes no constraint on a union, so one on `X | None` is put on the X. A dataclass in a
+    union is taken as it is."""
     found = []
     for name, hint in get_type_hints(cls, include_extras=True).items():
         if get_origin(hint) is Annotated:
             kind, meta = get_args(hint)
             is_optional = NoneType in get_args(kind)
             hint = Annotated[get_args(kind)[0], meta] | None if is_optional else hint
-            found.append((name, hint, getattr(cls, name)))
+            found.append((name, hint, getattr(cls, name), list(filter(is_dataclass, get_args(kind)))))
     return found
 
 

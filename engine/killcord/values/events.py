@@ -42,6 +42,9 @@ class Usage:
     completion_tokens: int
     cached_tokens: int = 0  # of the prompt's, those that were not computed
     reasoning_tokens: int = 0  # of the completion's
+    # Of the tokens that were drafted from the request's `prediction`.
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
 
     @classmethod
     def of(cls, finishes: Iterable["Finished"]) -> "Usage":
@@ -53,6 +56,8 @@ class Usage:
             sum(finished.usage.completion_tokens for finished in finishes),
             sum(usage.cached_tokens for usage in firsts),
             sum(finished.usage.reasoning_tokens for finished in finishes),
+            sum(finished.usage.accepted_prediction_tokens for finished in finishes),
+            sum(finished.usage.rejected_prediction_tokens for finished in finishes),
         )
 
 

@@ -44,6 +44,7 @@ class Request:
     logprobs: Annotated[int | None, Meta(ge=0, le=20)] = None
     ignore_eos: Annotated[bool, Meta()] = False
     namespace: Annotated[str | None, Meta(max_length=1024)] = ""
+    prediction: Annotated[str | None, Meta()] = None  # what the reply is expected to be, to draft from
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     stop: str | Sequence[str] = ()
     output: Output | None = None

@@ -2,14 +2,14 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from killcord.values.events import CacheReport
-from killcord.values.status import Phase
+from killcord.values.status import DraftSource, Phase
 
 Tokens = NDArray[np.int32]
 State = Phase | Literal["gone"]
@@ -22,6 +22,7 @@ TRANSITIONS: Mapping[State, Mapping[Move, State]] = {
     "paused": {"admit": "prefill", "leave": "gone"},
     "gone": {},
 }
+NO_TOKENS: Tokens = np.frombuffer(b"", np.int32)
 _LOOSE_END = 4  # last tokens of a raw prompt, which may be tokenised differently once more text follows
 
 
@@ -69,12 +70,16 @@ class Sequence:
     repeatable: bool = False  # the same request is expected to get the same reply
     seeded: bool = False  # so no batch may be shaped by the clock: that changes how logits round
     shortlist_suffices: bool = False
+    prediction: Tokens = field(default_factory=lambda: NO_TOKENS)  # what the caller expects the reply to be
 
     def __post_init__(self) -> None:
         self.state: State = "waiting"
         self.arrival = 0  # its place in the order of arrival
         self.computed = 0
         self.cached = 0
+        self._draft_length = 0
+        self._draft_source: DraftSource | None = None
+        self._predicted = (0, 0)
         self.report: CacheReport | None = None  # set, with `cached`, when it is first admitted
         self.prompt_length = self.length = len(self.prompt.tokens)
         self.token_bytes = bytearray(4 * (self.length + self.max_new_tokens))  # to search without a copy
@@ -90,12 +95,13 @@ class Sequence:
 
     def sample(self, tokens: list[int]) -> None:
         self._move("sample")
+        self._predicted, self._draft_length = self.predicted(tokens), 0
         self._buffer[self.length : self.length + len(tokens)] = tokens
         self.length += len(tokens)
 
     def pause(self) -> None:
         self._move("pause")
-        self.computed = 0
+        self.computed = self._draft_length = 0
 
     def leave(self) -> None:
         self._move("leave")
@@ -124,8 +130,14 @@ class Sequence:
         """How many more tokens it may generate."""
         return self.max_new_tokens - self.generated
 
-    def write_draft(self, tokens: Tokens) -> None:
+    @property
+    def has_draft(self) -> bool:
+        """It stays until the next tokens are sampled, since a slow grammar may still be checking it."""
+        return bool(self._draft_length)
+
+    def write_draft(self, tokens: Tokens, source: DraftSource) -> None:
         """Guessed tokens stand past the end, until sampled ones take their place."""
+        self._draft_length, self._draft_source = len(tokens), source
         self._buffer[self.length : self.length + len(tokens)] = tokens
 
     def with_draft(self, count: int) -> Tokens:
@@ -133,5 +145,12 @@ class Sequence:
 
     def drafted_right(self, tokens: list[int]) -> int:
         """How many of these, from the first on, the draft has too."""
-        misses = np.flatnonzero(self._buffer[self.length : self.length + len(tokens)] != tokens)
-        return int(misses[0]) if len(misses) else len(tokens)
+        draft = self._buffer[self.length : self.length + self._draft_length]
+        return common_length(draft, np.array(tokens, np.int32)) if self._draft_length else 0
+
+    def predicted(self, tokens: list[int]) -> tuple[int, int]:
+        """How many drafted tokens of the prediction were right and wrong, once these are sampled too."""
+        if self._draft_source != "prediction":
+            return self._predicted
+        right = self.drafted_right(tokens)
+        return self._predicted[0] + right, self._predicted[1] + self._draft_length - right

@@ -6,6 +6,7 @@ Its `Meta` is its validation. With a description it is also a flag of `killcord 
 from collections.abc import Callable
 from dataclasses import dataclass
 from os import PathLike
+from pathlib import Path
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -20,6 +21,18 @@ KVType = Literal["f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "
 MAX_SEQUENCES = 256  # llama.cpp has no more ids, and the cache needs one to spare
 MAX_TOKENS = 2**24
 DEFAULT_TOKENS = 32_768  # the most that `ctx` and `kv_tokens` choose for themselves
+
+
+@dataclass(frozen=True)
+class LocalModel:
+    """`name` is what replies call the model, never a path. `path` is its GGUF, or the first part of it.
+
+    `head` is the GGUF of its MTP head, if that is a file of its own.
+    """
+
+    name: str
+    path: Path
+    head: Path | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +79,10 @@ class Settings:
     ] = None
     cache_dir_bytes: Annotated[int, Meta(ge=0, description="The most that it holds.")] = 16 * 2**30
     drafts: Annotated[bool, Meta(description="Compute guessed tokens ahead.")] = True
+    draft: Annotated[
+        str | PathLike[str] | LocalModel | None,
+        Meta(min_length=1, description="A small model with the same vocabulary, to guess tokens with."),
+    ] = None
     step_seconds: Annotated[float, Meta(ge=0.001, le=3600, description="The target for one batch.")] = 0.1
     delivery_seconds: Annotated[
         float, Meta(ge=0, le=1, description="How long tokens in mid-stream may wait for more.")
@@ -81,8 +98,15 @@ class Settings:
             raise InvalidSettings(str(error)) from None
         if self.chat_template is not None and (complaint := not_chat_template(self.chat_template)):
             raise InvalidSettings(f"chat_template {complaint}")
+        if self.draft is not None and not self.drafts:
+            raise InvalidSettings("a draft model is given, but drafts are turned off")
         if self.ctx and self.kv_tokens and self.ctx > self.kv_tokens:
             raise InvalidSettings(
                 f"ctx ({self.ctx}) is larger than kv_tokens ({self.kv_tokens}): "
                 "the longest request must fit in the pool"
             )
+
+    @property
+    def wants_head(self) -> bool:
+        """The model's MTP head, if it has one. A draft model takes its place."""
+        return self.drafts and self.draft is None

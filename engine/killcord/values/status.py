@@ -7,6 +7,7 @@ from killcord.values.requests import Sampling
 
 Phase = Literal["waiting", "paused", "prefill", "decode"]
 Outcome = Literal["finished", "cancelled", "failed"]
+DraftSource = Literal["context", "history", "prediction", "mtp", "model"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +76,17 @@ class Totals:
     abandoned_tokens: int  # in steps that were still running when their request was cancelled
     drafted_tokens: int
     accepted_tokens: int  # of the drafted
+    # Those two for each `DraftSource`.
+    context_drafted: int
+    context_accepted: int
+    history_drafted: int
+    history_accepted: int
+    prediction_drafted: int
+    prediction_accepted: int
+    mtp_drafted: int
+    mtp_accepted: int
+    model_drafted: int
+    model_accepted: int
     pauses: int
     checkpoints_made: int
     checkpoints_evicted: int

@@ -8,7 +8,7 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
-from killcord.backend.protocol import Chunk
+from killcord.backend.protocol import Chunk, Logits
 
 
 class Batch:
@@ -30,8 +30,16 @@ class Batch:
             logits=self._outputs.ctypes.data_as(ctypes.POINTER(ctypes.c_int8)),
         )
 
-    def fill(self, chunks: Sequence[Chunk], all_outputs: bool = False) -> llama_cpp.llama_batch:
-        """More tokens than the capacity is a ValueError here, where llama.cpp would abort the process."""
+    def fill(
+        self, chunks: Sequence[Chunk], all_outputs: bool = False, states: Logits | None = None
+    ) -> llama_cpp.llama_batch:
+        """More tokens than the capacity is a ValueError here, where llama.cpp would abort the process.
+
+        An MTP head takes a row of `states` with each token.
+        """
+        if states is not None:
+            rows: Any = states.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+            self._batch.embd = rows
         self._outputs.fill(all_outputs)
         end = 0
         for chunk in chunks:

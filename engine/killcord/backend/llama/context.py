@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import llama_cpp
@@ -20,8 +21,10 @@ from killcord.backend.protocol import (
     SHORTLIST,
     BackendInfo,
     Chunk,
+    Inquiry,
     Logits,
     NotRestored,
+    Proposal,
     Rows,
     StepInterrupted,
 )
@@ -54,11 +57,13 @@ class LlamaBackend:
         self._files = files
         self._resources = resources
         self._memory = llama_cpp.llama_get_memory(context)
-        self._most_outputs = llama_cpp.llama_n_seq_max(context)
-        self._scratch = self._most_outputs - 1  # an id that is empty between calls, or has only a filler
+        ids = llama_cpp.llama_n_seq_max(context)
+        self._most_outputs = max(ids, info.drafts.batch if info.drafts else 0)
+        self._scratch = ids - 1  # an id that is empty between calls, or has only a filler or a mark
         self._layout = layout
         self._least_state = b""
-        self._cpu_seconds = 0.0  # of the worker thread, when the last step ended
+        self._marks: dict[int, bytes] = {}  # those that are not kept in their ids
+        self._rolled_back = set[int]()  # llama.cpp has yet to move their states back
         self._batch = Batch(info.max_batch)
         # llama.cpp asks whether to abort after every graph node, so a Python callback would take the
         # GIL thousands of times a second. `strlen` of this buffer gives the same answer from C.
@@ -66,11 +71,10 @@ class LlamaBackend:
         self._libc = ctypes.CDLL("msvcrt" if sys.platform == "win32" else None)
         asks = ctypes.cast(self._libc.strlen, llama_cpp.ggml_abort_callback)
         llama_cpp.llama_set_abort_callback(context, asks, ctypes.cast(self._interrupt, ctypes.c_void_p))
-        files.on_write = lambda: self.set_interrupt(True)  # The system holds a writer back for only so long.
 
-    def step(self, chunks: Sequence[Chunk]) -> Logits:
+    def step(self, chunks: Sequence[Chunk], states: Logits | None = None) -> Logits:
         self._top_k.detach(self._context)
-        shape = (self._compute(chunks), self.tokenizer.size)
+        shape = (self._compute(chunks, states), self.tokenizer.size)
         if not shape[0]:
             return np.empty(shape, np.float32)
         return view_rows(llama_cpp.llama_get_logits(self._context), shape, np.float32)
@@ -80,6 +84,39 @@ class LlamaBackend:
         if not (outputs := self._compute(chunks)):
             return Rows(np.empty((0, SHORTLIST), np.float32))
         return read_shortlists(self._context, outputs, self.tokenizer.size)
+
+    def beside(
+        self, context: llama_cpp.llama_context_p, files: ModelFiles, resources: ExitStack
+    ) -> "LlamaBackend":
+        """For the context of this model's MTP head, whose memory is plain attention."""
+        info = replace(self.info, needs_checkpoints=False, window=0, interruptible=False, drafts=None)
+        kernels = self._kernels if files is self._files else None
+        return LlamaBackend(
+            context,
+            self.tokenizer,
+            info,
+            DeviceTopK(),
+            self._governor,
+            kernels,
+            files,
+            self._layout,
+            resources,
+        )
+
+    def propose(self, inquiries: Sequence[Inquiry]) -> list[Proposal]:
+        raise RuntimeError("this model has no proposer")
+
+    @property
+    def state_width(self) -> int:
+        return int(llama_cpp.llama_model_n_embd_out(llama_cpp.llama_get_model(self._context)))
+
+    def keep_hidden_states(self, *, of_all_tokens: bool) -> None:
+        llama_cpp.llama_set_embeddings_nextn(self._context, True, not of_all_tokens)
+
+    def hidden_states(self, count: int) -> Logits:
+        """Of the last step."""
+        rows = llama_cpp.llama_get_embeddings_nextn(self._context)
+        return view_rows(rows, (count, self.state_width), np.float32).copy()
 
     def fork(self, source: int, target: int, length: int, state: bytes | None) -> None:
         # With one KV stream for all sequences, copying only tags the cells.
@@ -93,7 +130,7 @@ class LlamaBackend:
             self.restore(target, state or self._least_state)
         except NotRestored as error:  # It is this context's own, so it would be refused every time.
             raise RuntimeError(error) from None
-        self.cut(target, length)
+        self._remove(target, length)
 
     def save(self, sequence_id: int) -> bytes:
         return self._get(sequence_id, _PARTIAL if self.info.can_fork else _WHOLE)
@@ -120,13 +157,25 @@ class LlamaBackend:
         return f"{llama_cpp.__version__} {self._layout}".encode() + self._files.fingerprint()
 
     def cut(self, sequence_id: int, length: int) -> None:
-        if not llama_cpp.llama_memory_seq_rm(self._memory, sequence_id, length, -1):
-            raise RuntimeError(f"llama.cpp could not cut sequence {sequence_id} to {length} tokens")
+        self._remove(sequence_id, length)
+        self._rolled_back.add(sequence_id)
+
+    def rewind(self, sequence_id: int, length: int, mark: int) -> None:
+        if state := self._marks.get(mark):
+            self._set(sequence_id, state, _PARTIAL)
+            self._remove(sequence_id, length)
+        else:
+            self._remove(sequence_id, 0)
+            llama_cpp.llama_memory_seq_cp(self._memory, mark, sequence_id, -1, -1)
 
     def forget(self, sequence_id: int) -> None:
-        self.cut(sequence_id, 0)
+        self._remove(sequence_id, 0)
+        self._marks.pop(sequence_id, None)
+        self._rolled_back.discard(sequence_id)
 
     def clear(self) -> None:
+        self._marks.clear()
+        self._rolled_back.clear()
         llama_cpp.llama_memory_clear(self._memory, True)
 
     def set_interrupt(self, interrupt: bool) -> None:
@@ -136,6 +185,20 @@ class LlamaBackend:
         self._resources.close()
         if hasattr(self._libc, "malloc_trim"):  # glibc keeps freed memory from the system until asked
             self._libc.malloc_trim(0)
+
+    def _remove(self, sequence_id: int, length: int) -> None:
+        if not llama_cpp.llama_memory_seq_rm(self._memory, sequence_id, length, -1):
+            raise RuntimeError(f"llama.cpp could not cut sequence {sequence_id} to {length} tokens")
+
+    def _mark(self, sequence_id: int, mark: int) -> None:
+        """Sharing a state copies nothing, since a step writes the next one elsewhere.
+
+        But a shared window cannot reuse its old cells, and an id that shares a state misses its rollback.
+        """
+        if self.info.window or not self.info.can_fork or sequence_id in self._rolled_back:
+            self._marks[mark] = self._get(sequence_id, _PARTIAL)
+        else:
+            llama_cpp.llama_memory_seq_cp(self._memory, sequence_id, mark, -1, -1)
 
     def _get(self, sequence_id: int, flags: int) -> bytes:
         size = llama_cpp.llama_state_seq_get_size_ext(self._context, sequence_id, flags)
@@ -154,33 +217,38 @@ class LlamaBackend:
         ):
             raise NotRestored(f"llama.cpp could not restore sequence {sequence_id}")
 
-    def _compute(self, chunks: Sequence[Chunk]) -> int:
+    def _compute(self, chunks: Sequence[Chunk], states: Logits | None = None) -> int:
         """Returns the number of outputs."""
         self._make_least_state()
         outputs = sum(chunk.outputs for chunk in chunks)
         if outputs > self._most_outputs:  # llama.cpp would abort the process
             raise ValueError(f"a batch has at most {self._most_outputs} outputs")
-        self._decode(chunks)
+        for chunk in chunks:
+            if chunk.mark is not None:
+                self._mark(chunk.sequence_id, chunk.mark)
+            self._rolled_back.discard(chunk.sequence_id)
+        self._decode(chunks, states=states)
         if not outputs:
             llama_cpp.llama_synchronize(self._context)  # or a GPU step would seem to take no time
         return outputs
 
-    def _decode(self, chunks: Sequence[Chunk], all_outputs: bool = False) -> None:
+    def _decode(
+        self, chunks: Sequence[Chunk], all_outputs: bool = False, states: Logits | None = None
+    ) -> None:
         if self._governor and (threads := self._governor.threads_for_step(time.monotonic())) != self._threads:
             llama_cpp.llama_set_n_threads(self._context, threads, threads)
             self._threads = threads
         began = time.thread_time()
         with self._files.unchanged():
-            batch = self._batch.fill(chunks, all_outputs)
+            batch = self._batch.fill(chunks, all_outputs, states)
             if self._kernels:
                 self._kernels.choose(batch.n_tokens, self._threads)
             code = llama_cpp.llama_decode(self._context, batch)
         if self._governor:
             ended = time.thread_time()  # The other compute threads work about as long, but only in the step.
-            self._governor.step_ended(
-                time.monotonic(), ended - self._cpu_seconds + (self._threads - 1) * (ended - began)
-            )
-            self._cpu_seconds = ended
+            own = ended - self._governor.worker_seconds + (self._threads - 1) * (ended - began)
+            self._governor.step_ended(time.monotonic(), own)
+            self._governor.worker_seconds = ended
         if code == _ABORTED:
             raise StepInterrupted
         if code != 0:
@@ -198,7 +266,7 @@ class LlamaBackend:
 
 
 class LlamaEmbedder(LlamaBackend):
-    def step(self, chunks: Sequence[Chunk]) -> Logits:
+    def step(self, chunks: Sequence[Chunk], states: Logits | None = None) -> Logits:
         """Each chunk is a whole input. Returns the pooled vector of each."""
         assert self.info.embedding
         self._decode(chunks, all_outputs=True)

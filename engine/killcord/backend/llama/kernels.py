@@ -17,13 +17,14 @@ from ctypes import POINTER, c_bool, c_char, c_char_p, c_int, c_int64, c_size_t, 
 from dataclasses import dataclass, field
 from itertools import cycle
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import llama_cpp
 import numpy as np
 
 from killcord.backend.llama import machine
 from killcord.backend.llama.files import ModelFiles
+from killcord.backend.llama.native import call, gguf_header
 from killcord.models.importer.cache import cache_root
 
 _BATCHES = (256, 128, 64, 32, 16)
@@ -58,10 +59,6 @@ class _InitParams(ctypes.Structure):
     _fields_ = (("size", c_size_t), ("memory", c_void_p), ("no_alloc", c_bool))
 
 
-class _GgufParams(ctypes.Structure):
-    _fields_ = (("no_alloc", c_bool), ("context", c_void_p))
-
-
 class _Place(NamedTuple):
     buffer: int
     data: int
@@ -79,13 +76,6 @@ class _Family:
     tensors: list[tuple[_Tensor, _Place, _Place]] = field(default_factory=list)
     least_plain: float | None = None  # the smallest batch for the plain kernel
     is_plain: bool = False
-
-
-def _call(name: str, result: Any, *arguments: Any) -> Any:
-    """A function of llama.cpp or ggml that the binding lacks."""
-    function = llama_cpp.llama_cpp._lib[name]
-    function.restype = result
-    return function(*arguments)
 
 
 class Kernels:
@@ -127,9 +117,9 @@ class Kernels:
             return
         mapping = self._resources.enter_context(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
         start = np.frombuffer(mapping, np.uint8).ctypes.data
-        buffer = _call("ggml_backend_cpu_buffer_from_ptr", c_void_p, c_void_p(start), c_size_t(len(mapping)))
-        self._resources.callback(_call, "ggml_backend_buffer_free", None, c_void_p(buffer))
-        _call("ggml_backend_buffer_set_usage", None, c_void_p(buffer), _WEIGHTS)
+        buffer = call("ggml_backend_cpu_buffer_from_ptr", c_void_p, c_void_p(start), c_size_t(len(mapping)))
+        self._resources.callback(call, "ggml_backend_buffer_free", None, c_void_p(buffer))
+        call("ggml_backend_buffer_set_usage", None, c_void_p(buffer), _WEIGHTS)
         for tensor, offset in found:
             places = _Place(tensor.buffer, tensor.data, tensor.extra), _Place(buffer, start + offset, None)
             self._families[tensor.type, tensor.ne[2] > 1].tensors.append((tensor, *places))
@@ -137,24 +127,22 @@ class Kernels:
 
 def _repacked(model: llama_cpp.llama_model_p, path: Path) -> Iterator[tuple[_Tensor, int]]:
     """The layers' repacked tensors, with their offsets in this file."""
-    if not (gguf := c_void_p(_call("gguf_init_from_file", c_void_p, bytes(path), _GgufParams(True, None)))):
-        return
-    try:
-        start = _call("gguf_get_data_offset", c_size_t, gguf)
-        for index in map(c_int64, range(_call("gguf_get_n_tensors", c_int64, gguf))):
-            name = _call("gguf_get_tensor_name", c_char_p, gguf, index)
-            found = name.startswith(b"blk.") and _call(_GET_TENSOR, POINTER(_Tensor), c_void_p(model), name)
+    with gguf_header(path) as gguf:
+        if not gguf:
+            return
+        start = call("gguf_get_data_offset", c_size_t, gguf)
+        for index in map(c_int64, range(call("gguf_get_n_tensors", c_int64, gguf))):
+            name = call("gguf_get_tensor_name", c_char_p, gguf, index)
+            found = name.startswith(b"blk.") and call(_GET_TENSOR, POINTER(_Tensor), c_void_p(model), name)
             if (
                 found
                 and (tensor := found.contents).name == name
                 and tensor.buffer
-                and _call("ggml_backend_buffer_name", c_char_p, c_void_p(tensor.buffer)) == b"CPU_REPACK"
-                and _call("ggml_nbytes", c_size_t, found)
-                == _call("gguf_get_tensor_size", c_size_t, gguf, index)
+                and call("ggml_backend_buffer_name", c_char_p, c_void_p(tensor.buffer)) == b"CPU_REPACK"
+                and call("ggml_nbytes", c_size_t, found)
+                == call("gguf_get_tensor_size", c_size_t, gguf, index)
             ):
-                yield tensor, start + _call("gguf_get_tensor_offset", c_size_t, gguf, index)
-    finally:
-        _call("gguf_free", None, gguf)
+                yield tensor, start + call("gguf_get_tensor_offset", c_size_t, gguf, index)
 
 
 def _remembered_or_measured(family: _Family, threads: int) -> int:
@@ -196,14 +184,14 @@ def _seconds(
     weights.nb[2] = weights.nb[3] = weights.nb[1] * weights.ne[1]
     ctypes.string_at(weights.data, weights.nb[2])  # so that no page is faulted in meanwhile
     memory = np.ones(2 * tokens * (weights.ne[0] + weights.ne[1]) + 2**18 * (threads + 4), np.float32)
-    context = c_void_p(_call("ggml_init", c_void_p, _InitParams(memory.nbytes, memory.ctypes.data, False)))
+    context = c_void_p(call("ggml_init", c_void_p, _InitParams(memory.nbytes, memory.ctypes.data, False)))
     try:
-        inputs = _call("ggml_new_tensor_2d", c_void_p, context, _F32, c_int64(weights.ne[0]), c_int64(tokens))
-        product = _call("ggml_mul_mat", c_void_p, context, ctypes.byref(weights), c_void_p(inputs))
-        graph = c_void_p(_call("ggml_new_graph", c_void_p, context))
-        _call("ggml_build_forward_expand", None, graph, c_void_p(product))
+        inputs = call("ggml_new_tensor_2d", c_void_p, context, _F32, c_int64(weights.ne[0]), c_int64(tokens))
+        product = call("ggml_mul_mat", c_void_p, context, ctypes.byref(weights), c_void_p(inputs))
+        graph = c_void_p(call("ggml_new_graph", c_void_p, context))
+        call("ggml_build_forward_expand", None, graph, c_void_p(product))
         began = time.perf_counter()
-        _call("ggml_graph_compute_with_ctx", c_int, context, graph, threads)
+        call("ggml_graph_compute_with_ctx", c_int, context, graph, threads)
         return time.perf_counter() - began
     finally:
-        _call("ggml_free", None, context)
+        call("ggml_free", None, context)

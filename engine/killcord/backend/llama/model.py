@@ -19,7 +19,11 @@ _POOLINGS = ("1", "2", "3")  # mean, first token, last token
 
 
 class LlamaModel:
-    def __init__(self, name: str, files: ModelFiles, gpu_layers: int | None, report: Report) -> None:
+    def __init__(
+        self, name: str, files: ModelFiles, gpu_layers: int | None, report: Report, *, with_head: bool
+    ) -> None:
+        self.name = name
+        self.files = files
         stopped: list[BaseException] = []
 
         def on_progress(fraction: float, _: object) -> bool:
@@ -32,6 +36,7 @@ class LlamaModel:
 
         params = llama_cpp.llama_model_default_params()
         params.n_gpu_layers = -1 if gpu_layers is None else gpu_layers
+        params.load_mtp = with_head
         if not files.mapped:
             params.load_mode, params.lazy_mode = llama_cpp.LLAMA_LOAD_MODE_NONE, llama_cpp.LLAMA_LAZY_MODE_OFF
         overrides = (llama_cpp.llama_model_kv_override * 2)()  # an empty key ends the list
@@ -46,7 +51,6 @@ class LlamaModel:
         if not handle:
             raise ModelError(f"cannot load {files.first}: {first_cause(errors)}")
         self.handle = handle
-        self._mapped = files.mapped
         self.on_gpu = params.n_gpu_layers != 0 and llama_cpp.llama_supports_gpu_offload()
         # The output layer counts as one more.
         self.all_on_gpu = self.on_gpu and not 0 <= params.n_gpu_layers <= llama_cpp.llama_model_n_layer(
@@ -81,6 +85,14 @@ class LlamaModel:
         return int(self._own("rope.scaling.original_context_length") or 0)
 
     @property
+    def architecture(self) -> str:
+        return self.metadata("general.architecture")
+
+    @property
+    def size(self) -> int:
+        return int(llama_cpp.llama_model_size(self.handle))
+
+    @property
     def expert_share(self) -> float:
         return int(self._own("expert_used_count") or 1) / max(1, int(self._own("expert_count") or 1))
 
@@ -113,7 +125,7 @@ class LlamaModel:
 
     @property
     def mapped_bytes(self) -> int:
-        return int(llama_cpp.llama_model_size(self.handle)) if self._mapped and not self.on_gpu else 0
+        return self.size if self.files.mapped and not self.on_gpu else 0
 
     @property
     def window(self) -> int:
@@ -121,7 +133,7 @@ class LlamaModel:
 
     @property
     def can_fork(self) -> bool:
-        return not self.embeds and self.metadata("general.architecture") not in _UNFORKABLE
+        return not self.embeds and self.architecture not in _UNFORKABLE
 
     @property
     def stateful(self) -> bool:
@@ -156,7 +168,7 @@ class LlamaModel:
         return buffer.value.decode(errors="replace")
 
     def _own(self, key: str) -> str:
-        return self.metadata(f"{self.metadata('general.architecture')}.{key}")
+        return self.metadata(f"{self.architecture}.{key}")
 
 
 def first_cause(errors: list[str]) -> str:

@@ -25,6 +25,7 @@ class ThreadGovernor:
         self._most = self._threads = most
         self._cpus = cpus
         self._busy = busy
+        self.worker_seconds = 0.0  # the CPU time of the thread that steps, when the last step ended
         self._own_seconds = 0.0
         self._window_start = self._others_before = 0.0
         self._windows = 0
