@@ -1,8 +1,8 @@
-"""Any order of submit, step, cancel, evict, pause, damage and restart, on each kind of memory."""
+"""Any order of submit, step, cancel, evict, pause, damage and restart, on each memory, with drafts."""
 
 from collections import Counter, deque
 from dataclasses import replace
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import numpy as np
 import pytest
@@ -26,14 +26,15 @@ from killcord.scheduling.scheduler import Scheduler
 from killcord.testing import ScriptedBackend
 from killcord.testing.memory import STATE_BYTES
 from killcord.values.sequence import Prompt, Sequence
+from support.drafts import Erring, WithDraftModel
 
 POOL, SLOTS, STEP, BLOCK = 300, 3, 40, 32
 # Few different turns, some of which begin alike, so that prompts share prefixes and part in mid-turn.
 TURNS = st.tuples(st.integers(1, 2), st.sampled_from([3, 20, 50]), st.integers(1, 2))
 
 
-def loaded(kind, ids):
-    return ScriptedBackend(memory=kind, sequence_ids=ids).load(Settings(slots=SLOTS, kv_tokens=POOL), None)
+def loaded(loader):
+    return loader.load(Settings(slots=SLOTS, kv_tokens=POOL), None)
 
 
 class SlowDisk:
@@ -77,16 +78,24 @@ class Machine(RuleBasedStateMachine):
         self.disk = SlowDisk() if has_disk else None
         self.kind = kind
         self.seen = seen
-        self.uncached = loaded(kind, 4)
+        self.uncached = loaded(ScriptedBackend(memory=kind))
         self.history = [((), ())]  # the tokens and turn starts of every request so far
 
-    @initialize(ids=st.sampled_from([4, 6, 30]), checkpoints=st.sampled_from([0, 0.6, 2, 7, 100]))
-    def start(self, ids, checkpoints):
-        self.sizes = ids, checkpoints
+    @initialize(
+        ids=st.sampled_from([4, 6, 30]),
+        checkpoints=st.sampled_from([0, 0.6, 2, 7, 100]),
+        draft_model=st.sampled_from([None, None, "attention", "recurrent"]),
+    )
+    def start(self, ids, checkpoints, draft_model):
+        self.sizes = ids, checkpoints, draft_model
         self.open(*self.sizes)
 
-    def open(self, ids, checkpoints):
-        self.backend = loaded(self.kind, ids + MOST_FILLERS)
+    def open(self, ids, checkpoints, draft_model):
+        options = {"sequence_ids": ids + MOST_FILLERS, "drafts": True}
+        self.scripted = loader = ScriptedBackend(memory=self.kind, **options)
+        if draft_model:
+            loader = WithDraftModel(loader, Erring(memory=draft_model, **options))
+        self.backend = loaded(loader)
         model = replace(
             self.backend.info,
             sequence_ids=ids,
@@ -127,8 +136,9 @@ class Machine(RuleBasedStateMachine):
         hints = tuple(data.draw(st.lists(st.integers(0, len(tokens) - 1), max_size=1)))
         prompt = Prompt(tokens, max(0, len(tokens) - 3), starts, max(starts, default=0), hints)
         namespace = data.draw(st.sampled_from(["", "", "", "other", "private"]))
+        options = {"repeatable": new == 5, "prediction": self.prediction(data, tokens, new)}
         for _ in range(copies):
-            self.admission.add(Sequence(prompt, new, namespace, namespace == "private", repeatable=new == 5))
+            self.admission.add(Sequence(prompt, new, namespace, namespace == "private", **options))
         self.history.append((tokens.tolist(), starts))
 
     @rule(count=st.sampled_from([1, 3, 25]))
@@ -144,18 +154,18 @@ class Machine(RuleBasedStateMachine):
                 return
             if not plan.work:
                 continue
-            logits = self.backend.step(plan.chunks)[: -len(plan.fillers) if plan.fillers else None]
-            rows = dict(
-                zip([sequence for sequence, its in plan.work.items() if its.outputs], logits, strict=True)
-            )
+            if plan.inquiries:
+                self.scheduler.take_proposals(plan, self.backend.propose(list(plan.inquiries.values())), 1e-4)
+            rows = iter(self.backend.step(plan.chunks))
+            sampled = {
+                sequence: self.sample(sequence, list(islice(rows, chunk.outputs)))
+                for sequence, chunk in plan.work.items()
+                if chunk.outputs
+            }
             self.seen["fillers"] += bool(plan.fillers)
-            self.scheduler.commit(
-                plan,
-                0.0005 if plan.fillers else 0.001,
-                {sequence: [int(row.argmax())] for sequence, row in rows.items()},
-            )
-            for sequence, row in rows.items():
-                assert np.array_equal(row, self.cold_logits(sequence.tokens[:-1]))
+            self.seen["marks"] += any(chunk.mark is not None for chunk in plan.chunks)
+            self.scheduler.commit(plan, 0.0005 if plan.fillers else 0.001, sampled)
+            for sequence in sampled:
                 if not sequence.room:
                     self.history.append((sequence.tokens.tolist(), sequence.prompt.message_starts))
                     self.scheduler.remove(sequence)
@@ -194,6 +204,21 @@ class Machine(RuleBasedStateMachine):
     def live(self):
         return self.admission.running + self.admission.waiting
 
+    def prediction(self, data, prompt, new):
+        """The start of the reply, with a few tokens wrong."""
+        tokens = prompt
+        for _ in range(min(new, data.draw(st.sampled_from([0, 12, 30])))):
+            tokens = np.append(tokens, np.int32(self.cold_logits(tokens).argmax()))
+        tokens[len(prompt) + 2 :: 9] = 0
+        return tokens[len(prompt) :]
+
+    def sample(self, sequence, rows):
+        tokens = []
+        while len(tokens) < len(rows) and sequence.drafted_right(tokens) == len(tokens):
+            assert np.array_equal(rows[len(tokens)], self.cold_logits(sequence.with_draft(len(tokens))))
+            tokens.append(int(rows[len(tokens)].argmax()))
+        return tokens
+
     def cold_logits(self, tokens):
         self.uncached.forget(0)
         return self.uncached.step([Chunk(0, 0, tokens, True, len(tokens))])[0]
@@ -212,7 +237,7 @@ class Machine(RuleBasedStateMachine):
     def cells_ids_and_bytes_add_up(self):
         while operations := self.cache.take_operations():
             carry_out(operations, self.backend, self.cache.saved)
-        cache, memory = self.cache, self.backend.memory
+        cache, memory = self.cache, self.scripted.memory
         holders = [*cache._running, *cache.idle.parked]
         status = cache.status()
         assert memory.cells_used == cache.ledger.used == status.running_tokens + status.cached_tokens
@@ -227,7 +252,7 @@ class Machine(RuleBasedStateMachine):
         placed = [
             (node, checkpoint) for node in cache.tree.nodes() for checkpoint in node.checkpoints.values()
         ]
-        assert status.checkpoint_bytes == len(placed) * STATE_BYTES
+        assert status.checkpoint_bytes == sum(len(checkpoint.state) for _, checkpoint in placed)
         assert status.ram_bytes == sum(len(block.data or b"") for block in cache.store.by_key.values())
         assert status.checkpoint_bytes + status.ram_bytes <= cache.budget
         if not any(sequence.is_private for sequence in self.live()):
@@ -247,7 +272,7 @@ class Machine(RuleBasedStateMachine):
             ]
         for entry in self.cache.idle.parked:
             tokens = np.concatenate([node.tokens for node in self.cache.tree.path(entry)])
-            assert np.array_equal(tokens[: entry.held], self.backend.memory.lines[entry.sequence_id].tokens)
+            assert np.array_equal(tokens[: entry.held], self.scripted.memory.lines[entry.sequence_id].tokens)
 
     def teardown(self):
         if hasattr(self, "scheduler"):
@@ -269,6 +294,9 @@ def test_output_equals_an_uncached_run_and_the_books_add_up(kind, has_disk, monk
     assert seen["cached_tokens"] > 1000
     assert seen["pauses"] > 10
     assert seen["fillers"] > 10
+    for source in ("history", "prediction", "model"):
+        assert seen[f"{source}_drafted"] > seen[f"{source}_accepted"] > 10, seen
+    assert (seen["marks"] > 10) == (kind in ("recurrent", "unforkable"))
     assert (min(seen["checkpoints_restored"], seen["checkpoints_evicted"]) > 10) == (
         kind in ("window", "recurrent")
     )

@@ -14,7 +14,8 @@ from killcord.scheduling.cost import Load, StepCost
 from killcord.scheduling.scheduler import Scheduler
 from killcord.testing import ScriptedBackend
 from killcord.values.sequence import Prompt, Sequence
-from support.engines import collect
+from support.engines import HI, Gate, collect
+from support.reuse import prose
 
 SCRIPTED = replace(ScriptedBackend().load(killcord.Settings(), None).info, tile=64, can_export=False)
 
@@ -287,3 +288,19 @@ def test_a_sequence_makes_no_move_that_its_table_lacks():
         with pytest.raises(KeyError):
             move()
     assert (sequence.state, sequence.length) == ("waiting", 3)
+
+
+async def test_a_lone_prompt_takes_long_steps_until_a_newcomer_interrupts_one():
+    gate = Gate()
+    backend = ScriptedBackend(interruptible=True, token_seconds=0.001, before_step=gate)
+    async with killcord.open_engine(backend) as engine:
+        async with engine.complete(prose(1, 1000), max_tokens=5) as long:
+            await gate.reached()
+            async with engine.chat(HI, max_tokens=1) as short:
+                gate.open()
+                await short.collect()
+            text = (await long.collect()).text
+        assert [step.sizes[0] for step in backend.steps][:2] == [512, 21]
+        assert max(step.tokens for step in list(backend.steps)[1:]) <= 128
+        backend.token_seconds = 0
+        assert text == (await collect(engine.complete(prose(1, 1000), max_tokens=5, namespace=None))).text

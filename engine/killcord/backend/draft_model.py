@@ -77,7 +77,7 @@ class DraftModel(Proposer[Backend, Followed]):
                 self._take_back(chunk, inquiries[chunk.sequence_id].start)
 
     def _take_back(self, chunk: Chunk, start: int) -> None:
-        if chunk.mark is None:
+        if chunk.mark is None:  # A window may have lost its oldest cells meanwhile, which guesses can bear.
             self.backend.cut(chunk.sequence_id, start)
             self._of(chunk.sequence_id).held = start
         else:

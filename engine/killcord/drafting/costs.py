@@ -13,9 +13,9 @@ from killcord.backend.protocol import DraftTraits
 _PLAIN_STEPS = 5  # whose median is what a step without drafts takes
 _LEAST_PLAIN_STEPS = 2
 _DEPTH_UNIT = 256  # tokens. Plain steps are timed apart for each doubling of this.
-_FIRST_HOPE, _NEXT_HOPE = 0.5, 0.9  # of what an untimed size is expected to cost, so that it is tried
+_HOPE = 0.5  # what has not been timed is taken to cost so much less, so that it is tried
 _FORGETTING = 0.9998  # each step, so that what was once slow is tried again
-_LEARNING_RATE = 0.4
+_LEARNING_RATE = 0.5
 
 
 class Streams(NamedTuple):
@@ -54,13 +54,21 @@ class MeasuredCosts(GuessedCosts):
         self._steps = 0
         self._plain = defaultdict[tuple[int, int], deque[float]](lambda: deque(maxlen=_PLAIN_STEPS))
         self._powers = defaultdict[int, dict[int, _Timing]](dict)  # by bit lengths of streams and of tokens
-        self._proposing = _Timing(_FIRST_HOPE * traits.proposer_cost, 0)
+        self._proposing = _Timing(_HOPE * traits.proposer_cost, 0)
 
     def is_known(self, streams: Streams) -> bool:
         return len(self._plain_steps(streams)) >= _LEAST_PLAIN_STEPS
 
     def slowdown(self, streams: Streams, tokens: float) -> float:
-        return math.pow(super().slowdown(streams, tokens), self._power(streams, tokens))
+        """A size that has not been timed is judged by the next smaller that has."""
+        powers, guessed = self._powers[_bucket(streams.number)], super().slowdown(streams, tokens)
+        if timing := powers.get(_bucket(tokens)):
+            return math.pow(guessed, self._faded(timing))
+        nearest = max((bucket for bucket in powers if bucket < _bucket(tokens)), default=None)
+        if nearest is None:
+            return math.pow(guessed, min([_HOPE, *map(self._faded, powers.values())]))
+        known = super().slowdown(streams, 2**nearest)
+        return math.pow(known, self._faded(powers[nearest])) * math.pow(guessed / known, _HOPE)
 
     def proposing(self) -> float:
         return self._faded(self._proposing)
@@ -74,26 +82,17 @@ class MeasuredCosts(GuessedCosts):
         if self.is_known(streams):
             # A step that takes much longer than as many plain ones was disturbed.
             slowdown = min(max(1, self._in_steps(streams, seconds)), 1.5 * tokens / streams.number)
-            power = math.log(slowdown) / math.log(super().slowdown(streams, tokens))
-            powers = self._powers[_bucket(streams.number)]
-            if _bucket(tokens) in powers:
-                power = _towards(self._power(streams, tokens), power)
-            powers[_bucket(tokens)] = _Timing(power, self._steps)
+            slowdown = _towards(self.slowdown(streams, tokens), slowdown)
+            power = math.log(slowdown, super().slowdown(streams, tokens))
+            self._powers[_bucket(streams.number)][_bucket(tokens)] = _Timing(power, self._steps)
 
     def learn_proposing(self, streams: Streams, seconds: float) -> None:
         if self.is_known(streams):
             cost = min(self._in_steps(streams, seconds), 4 * self.proposing())
             self._proposing = _Timing(_towards(self.proposing(), cost), self._steps)
 
-    def _power(self, streams: Streams, tokens: float) -> float:
-        powers, bucket = self._powers[_bucket(streams.number)], _bucket(tokens)
-        if not powers:
-            return _FIRST_HOPE
-        nearest = min(powers, key=lambda timed: abs(timed - bucket))
-        return self._faded(powers[nearest]) * (1 if nearest == bucket else _NEXT_HOPE)
-
     def _faded(self, timing: _Timing) -> float:
-        return timing.value * max(_FIRST_HOPE, _FORGETTING ** (self._steps - timing.step))
+        return timing.value * max(_HOPE, _FORGETTING ** (self._steps - timing.step))
 
     def _plain_steps(self, streams: Streams) -> deque[float]:
         return self._plain[streams.number, (streams.depth // _DEPTH_UNIT).bit_length()]
