@@ -29,6 +29,8 @@ from killcord_load.client.wire import Address
 from killcord_load.options import new_seed
 
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_K_M"
+SMALL = f"{SMOLLM}:Q8_0"
+RANDOM_SHAPES = {"hybrid": "hybrid-93m", "small-pool-hybrid": "hybrid-93m", "window": "window-93m"}
 EVERYDAY = [name for name, workload in WORKLOADS.items() if workload.group == "everyday work"]
 PEERS = ("default", "best")
 # Where a row has none, no flag is known to beat the defaults, and their figures fill both columns.
@@ -37,23 +39,25 @@ BEST_FLAGS = {
     "prompt": "--no-repack",
     "deep": "-np 4 -no-kvu",
     "hybrid-copy": "--spec-type ngram-mod",
+    "window-copy": "--spec-type ngram-mod",
+    "extract": "--spec-type ngram-simple",
     "stall": "-np 16 -kvu -b 64",
     "storm": "-np 16 -kvu -b 64",
     "crowd": "-np 16 -kvu",
     "fanout": "-np 1",
 }
 # Tokens in the pool, the same on every side. The large model's take 192 KiB each.
-POOLS = {"large": 8192, "small-pool": 8192, "small-pool-hybrid": 8192}
+POOLS = {"large": 8192, "large-draft": 8192, "small-pool": 8192, "small-pool-hybrid": 8192}
 USUAL_POOL = 32768
 
 
 async def model_of(variant, folder):
-    path = (await killcord.fetch_model(LARGE if variant == "large" else f"{SMOLLM}:Q8_0")).path
-    if not variant.endswith("hybrid"):
+    path = (await killcord.fetch_model(LARGE if variant.startswith("large") else SMALL)).path
+    if not (shape := RANDOM_SHAPES.get(variant)):
         return path
-    if not (hybrid := folder / "hybrid.gguf").exists():
-        write_random_model(hybrid, "hybrid-93m", vocabulary_from=path, quant="Q8_0")
-    return hybrid
+    if not (random_model := folder / f"{shape}.gguf").exists():
+        write_random_model(random_model, shape, vocabulary_from=path, quant="Q8_0")
+    return random_model
 
 
 async def commands_of(row, options, folder):
@@ -65,6 +69,8 @@ async def commands_of(row, options, folder):
     ours = [sys.executable, "-m", "killcord_server", "serve", model, "--kv-tokens", pool]
     if workload.restarts and not options.no_cache_dir:
         ours += ["--cache-dir", folder / "cache"]
+    if workload.variant == "large-draft":  # llama-server gets none, since it is slower with one.
+        ours += ["--draft", await model_of("main", folder)]
     return commands | {"killcord": ours + shlex.split(options.killcord_flags)}
 
 
@@ -151,7 +157,9 @@ def render(reports):
         "Over best",
     ]
     caption = f"Seed {first.seed}, medians of {first.repeats}"
-    return terminal.plain_text([*notes, caption, terminal.Table(head, rows, range(2, len(head)))])
+    return terminal.plain_text(
+        [*notes, *text.rerun_notes(first), caption, terminal.Table(head, rows, range(2, len(head)))]
+    )
 
 
 def read_options():

@@ -18,6 +18,7 @@ BRISK = Timing(
     decode_seconds=(0.01, 0.02),
     prefill_seconds=(0.01, 0.02),
 )
+VARIANT_OPTIONS = ("hybrids", "windows", "large", "large_drafts", "small_pools", "small_pool_hybrids")
 NOT_FOUND = 404, {"error": {"message": "no such path"}}
 
 

@@ -12,13 +12,13 @@ from typer.testing import CliRunner
 from killcord import KillcordError
 from killcord_load.bench.workloads import WORKLOADS
 from killcord_server.load.bench import bench
-from load.mocks import Peer, plan_for
+from load.mocks import VARIANT_OPTIONS, Peer, plan_for
 
 
 def call(*arguments):
     app = typer.Typer()
     app.command()(bench)
-    return CliRunner().invoke(app, list(map(str, arguments)), env={"COLUMNS": "300"})
+    return CliRunner().invoke(app, list(map(str, arguments)), env={"COLUMNS": "400"})
 
 
 async def test_a_run_shows_its_results_and_then_fails_if_a_check_did(tmp_path):
@@ -47,6 +47,8 @@ async def test_a_run_shows_its_results_and_then_fails_if_a_check_did(tmp_path):
         ("URL -w single,sprint", "no workload 'sprint'; choose from single, crowd"),
         ("URL -w agent-hybrid", "needs --hybrid"),
         ("URL -w chat", "chat needs --large"),
+        ("URL -w chat-draft --large URL", "chat-draft needs --large-draft"),
+        ("URL -w window-copy", "window-copy needs --window"),
         ("URL -w restart", "restart needs --restart"),
         ("a=URL b=URL/other --small-pool a=URL --small-pool b=URL", "named twice"),
         ("a=URL b=URL/other --restart secret", "--restart needs LABEL=COMMAND"),
@@ -70,12 +72,15 @@ def test_there_is_no_default_target():
 
 
 def test_all_workloads_are_the_default_and_are_named_in_the_help(closed_url):
-    every = {name: [closed_url] for name in ("hybrids", "large", "small_pools", "small_pool_hybrids")}
-    assert len(plan_for([closed_url], **every, restarts=["true"]).workloads) == 20
+    every = {name: [closed_url] for name in VARIANT_OPTIONS}
+    assert len(plan_for([closed_url], **every, restarts=["true"]).workloads) == 23
     plain = set(plan_for([closed_url]).workloads)
     hybrid = set(plan_for([closed_url], hybrids=[closed_url]).workloads)
     assert hybrid - plain == {"agent-hybrid", "hybrid-copy"}
-    assert set(WORKLOADS) - hybrid == {"chat", "edit", "prompt", "team", "team-hybrid", "restart"}
+    assert set(WORKLOADS) - hybrid == {
+        *("chat", "edit", "prompt", "team", "team-hybrid", "restart"),
+        *("window-copy", "extract", "chat-draft"),
+    }
     assert ", ".join(WORKLOADS) in call("--help").stdout
 
 

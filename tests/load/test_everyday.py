@@ -1,8 +1,10 @@
 """What the everyday workloads send, and what they accept as an answer."""
 
 import ast
+import json
 import re
 import shlex
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -10,7 +12,7 @@ import pytest
 from killcord.testing import ScriptedBackend
 from killcord_load.text.real import RealWriter, draw_function
 from killcord_load.text.writer import TokenScale
-from load.mocks import Peer, only_cell, race, response
+from load.mocks import VARIANT_OPTIONS, Peer, only_cell, race, response
 from support.serving import serving
 
 
@@ -25,9 +27,21 @@ def editor(body, tokens):
     return code[1] if code else "word"
 
 
+def extractor(body, tokens, spoil=lambda record: record):
+    if len(body["messages"]) == 1:
+        return "word " * tokens
+    system, note = (message["content"] for message in body["messages"])
+    identifier = re.search(r"[A-Z]{2}-\d+", note)[0]
+    return json.dumps(spoil(dict.fromkeys(re.findall(r'"(\w+)":', system), identifier)))
+
+
+def careless_extractor(spoil):
+    return Peer(say=partial(extractor, spoil=spoil))
+
+
 async def cell_of(peer, workload, **options):
     async with peer.serve() as url:
-        variants = {name: [url] for name in ("hybrids", "large", "small_pools", "small_pool_hybrids")}
+        variants = {name: [url] for name in VARIANT_OPTIONS}
         return only_cell(await race(url, workloads=[workload], **variants, **options))
 
 
@@ -85,9 +99,35 @@ async def test_deep_continues_four_cached_conversations_with_seeds():
     )
 
 
-async def test_hybrid_copy_is_greedy_and_favours_one_token():
+async def test_window_copy_and_chat_draft_go_to_their_own_servers():
+    main, window, drafting = Peer(), Peer(), Peer()
+    async with main.serve() as a, window.serve() as b, drafting.serve() as c:
+        await race(a, workloads=["window-copy,chat-draft"], large=[a], windows=[b], large_drafts=[c])
+    assert (main.bodies, len(window.asked(400)), len(drafting.asked(128))) == ([], 1, 3)
+
+
+async def test_extract_sends_one_form_and_fresh_notes_as_an_application_would():
+    peer = Peer(say=extractor, most_tokens=60)
+    cell = await cell_of(peer, "extract", repeats=3)
+    assert (cell.details["forms_filled"], cell.details["reply_tokens"]) == (20, 1200)
+    bodies = peer.asked(300)
+    forms, notes = ([body["messages"][index]["content"] for body in bodies] for index in (0, 1))
+    assert (len(set(forms[:20])), len(set(forms)), len(set(notes))) == (1, 3, 60)
+    assert all(form.count('":') == 7 for form in forms)
+    for body in bodies:
+        assert body["temperature"] == 0
+        assert not body.keys() & {"seed", "response_format", "ignore_eos"}
+
+
+async def test_extract_takes_json_in_a_code_fence():
+    peer = Peer(say=lambda body, tokens: f"```json\n{extractor(body, tokens)}\n```\n")
+    assert (await cell_of(peer, "extract")).details["forms_filled"] == 20
+
+
+@pytest.mark.parametrize("workload", ["hybrid-copy", "window-copy"])
+async def test_a_copy_on_random_weights_is_greedy_and_favours_one_token(workload):
     peer = Peer()
-    assert (await cell_of(peer, "hybrid-copy")).miss is None
+    assert (await cell_of(peer, workload)).miss is None
     [body] = peer.asked(400)
     assert (body["temperature"], list(body["logit_bias"].values())) == (0, [100])
 
@@ -126,6 +166,9 @@ async def test_restart_waits_for_the_new_server_and_times_the_next_turn(tmp_path
         ("team", Peer(longest_prompt=1024), "true", "1024 prompt tokens where about"),
         ("deep", Forgetful(), "true", "were still cached"),
         ("hybrid-copy", Peer(say=lambda body, tokens: str([*range(tokens)])), "true", "does not repeat"),
+        ("extract", Peer(), "true", "only 0 of 20 replies"),
+        ("extract", careless_extractor(lambda it: dict([*it.items()][:-1])), "true", "only 0 of 20"),
+        ("extract", careless_extractor(lambda it: dict.fromkeys(it, "AB-1")), "true", "only 0 of 20"),
         ("restart", Peer(), "true", "did not stop"),
         ("restart", Peer(), "exit 3", "ended with status 3"),
     ],
@@ -136,8 +179,8 @@ async def test_work_that_was_not_done_gets_no_figure(workload, peer, command, re
     assert reason in cell.miss.reason
 
 
-@pytest.mark.parametrize("workload", ["prompt", "team", "deep"])
+@pytest.mark.parametrize("workload", ["prompt", "team", "deep", "extract"])
 async def test_a_seed_used_twice_is_not_cold(workload):
-    peer = Peer()
+    peer = Peer(say=extractor) if workload == "extract" else Peer()
     await cell_of(peer, workload)
     assert "cached already" in (await cell_of(peer, workload)).miss.reason

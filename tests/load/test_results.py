@@ -73,5 +73,18 @@ def test_each_headline_caps_its_ratios_and_names_its_worst_row():
     trials += [Trial(name, "ours", 0, Measurement(figure)) for name, figure in seconds.items()]
     report = summarise(replace(plan, workloads=list(seconds)), [], trials)
     for shown in (render_table(report), render_chart(report)):
-        assert "1.00x (3 of 9), worst deep 0.25x" in shown
+        assert "1.00x (3 of 11), worst deep 0.25x" in shown
         assert "4.00x (2 of 3), worst hangup 5.00x" in shown
+
+
+def test_a_row_that_reruns_another_with_other_flags_is_shown_but_in_no_mean():
+    rates = {"chat": 20, "chat-draft": 5}
+    plan = plan_for(["peer=http://127.0.0.1:1", "ours=http://127.0.0.1:2"])
+    trials = [Trial(name, "peer", 0, Measurement(10)) for name in rates]
+    trials += [Trial(name, "ours", 0, Measurement(rate)) for name, rate in rates.items()]
+    report = summarise(replace(plan, workloads=list(rates)), [], trials)
+    assert report.workloads["chat-draft"].cells["ours"].ratio == 0.5
+    for mean in (report.geometric_means["ours"], report.headlines["everyday work"]["ours"]):
+        assert (mean.ratio, mean.workloads) == (pytest.approx(2), 1)
+    assert "(1 of 2)" not in render_table(report)
+    assert "chat-draft is chat with other flags, so it is in no mean." in render_table(report)

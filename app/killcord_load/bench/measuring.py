@@ -98,7 +98,7 @@ class BenchServer:
 
     def _check(self, query: Query, reply: TimedReply) -> None:
         produced, read = reply.usage.completion_tokens, reply.usage.prompt_tokens
-        if query.schema is None and produced != query.max_tokens:
+        if query.has_fixed_length and produced != query.max_tokens:
             raise CheckFailed(f"usage counts {produced} tokens where {query.max_tokens} were asked for")
         if produced >= _TOKENS_THAT_MUST_SHOW and not reply.text:
             raise CheckFailed(f"usage counts {produced} tokens, but no text came")

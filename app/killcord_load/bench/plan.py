@@ -30,7 +30,13 @@ class BenchOptions:
         list[str], Option(_WORKLOADS_HELP, "--workload", "-w", metavar="NAMES", show_default="all")
     ] = field(default_factory=list)
     hybrids: Annotated[list[str], _variant_option("hybrid", "a hybrid model")] = field(default_factory=list)
+    windows: Annotated[list[str], _variant_option("window", "a sliding-window model")] = field(
+        default_factory=list
+    )
     large: Annotated[list[str], _variant_option("large", "a larger model")] = field(default_factory=list)
+    large_drafts: Annotated[
+        list[str], _variant_option("large-draft", "the larger model and a draft model")
+    ] = field(default_factory=list)
     small_pools: Annotated[list[str], _variant_option("small-pool", "a pool of 8,192 tokens")] = field(
         default_factory=list
     )
@@ -94,7 +100,9 @@ def read_plan(options: BenchOptions) -> BenchPlan:
     variants: dict[Variant, list[str]] = {
         "main": [],
         "hybrid": options.hybrids,
+        "window": options.windows,
         "large": options.large,
+        "large-draft": options.large_drafts,
         "small-pool": options.small_pools,
         "small-pool-hybrid": options.small_pool_hybrids,
     }

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 
 from killcord_load.bench.measuring import Measurement
 from killcord_load.bench.plan import BenchPlan
-from killcord_load.bench.workloads import WORKLOADS, Group, Unit, Variant
+from killcord_load.bench.workloads import WORKLOADS, Group, Unit, Variant, counted
 
 RATIO_CAP = 4.0  # in a headline, so that one large gain cannot hide several losses
 
@@ -98,7 +98,7 @@ def summarise(plan: BenchPlan, servers: Sequence[ServerFacts], trials: Sequence[
     means = {}
     headlines: dict[Group, dict[str, Headline]] = {}
     for label in labels:
-        if ratios := {name: ratio for name, row in rows.items() if (ratio := row.cells[label].ratio)}:
+        if ratios := {name: ratio for name in counted(rows) if (ratio := rows[name].cells[label].ratio)}:
             means[label] = Mean(statistics.geometric_mean(ratios.values()), len(ratios))
         for group in get_args(Group):
             if headline := _headline(group, ratios):
@@ -107,7 +107,7 @@ def summarise(plan: BenchPlan, servers: Sequence[ServerFacts], trials: Sequence[
 
 
 def _headline(group: Group, ratios: Mapping[str, float]) -> Headline | None:
-    members = [name for name, workload in WORKLOADS.items() if workload.group == group]
+    members = counted(name for name, workload in WORKLOADS.items() if workload.group == group)
     if not (measured := [name for name in members if name in ratios]):
         return None
     mean = statistics.geometric_mean(min(ratios[name], RATIO_CAP) for name in measured)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from killcord_load.bench.results import RATIO_CAP, BenchReport, Cell, Headline, Mean, Miss, Trial
-from killcord_load.bench.workloads import WORKLOADS
+from killcord_load.bench.workloads import WORKLOADS, counted
 from killcord_load.terminal import Table, number, plain_text
 
 HEADLINE_FIGURE = f"mean, capped at {RATIO_CAP:g}x"
@@ -59,6 +59,8 @@ def _notes(report: BenchReport) -> Iterator[str]:
                 yield f"{name} on {label}: {cell.miss.kind}: {cell.miss.reason}"
             elif len(cell.samples) < report.repeats:
                 yield f"{name} on {label}: only {len(cell.samples)} of {report.repeats} runs"
+    if len(report.labels) > 1:
+        yield from rerun_notes(report)
     for server in report.servers:
         if not server.streams_usage:
             yield f"{server.url} has no usage in its streams, so its counted replies were not streamed."
@@ -67,12 +69,18 @@ def _notes(report: BenchReport) -> Iterator[str]:
             yield f"{server.url} counts tokens differently from {first.url}. Is it the same model?"
 
 
+def rerun_notes(report: BenchReport) -> Iterator[str]:
+    for name in report.workloads:
+        if original := WORKLOADS[name].rerun_of:
+            yield f"{name} is {original} with other flags, so it is in no mean."
+
+
 def times(ratio: float) -> str:
     return f"{ratio:.2f}x"
 
 
 def mean_ratio(mean: Mean, report: BenchReport) -> str:
-    return _ratio_over(mean.ratio, mean.workloads, len(report.workloads))
+    return _ratio_over(mean.ratio, mean.workloads, len(counted(report.workloads)))
 
 
 def headline_text(headline: Headline) -> str:

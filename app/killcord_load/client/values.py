@@ -15,7 +15,7 @@ class ChatMessage:
 
 @dataclass(frozen=True, slots=True)
 class Query:
-    """A string is a text completion. Without a schema, the reply is to be exactly `max_tokens` long."""
+    """A string is a text completion."""
 
     prompt: str | Sequence[ChatMessage]
     max_tokens: int
@@ -27,13 +27,19 @@ class Query:
     top_p: float = 0.95
     min_p: float = 0.05
     favoured_token: int | None = None  # gets the largest bias
+    may_end: bool = False
+
+    @property
+    def has_fixed_length(self) -> bool:
+        """Whether the reply is to be exactly `max_tokens` long."""
+        return self.schema is None and not self.may_end
 
     @property
     def extensions(self) -> dict[str, Any]:
         """Fields that local servers take, and that a strict one refuses."""
         seed = {} if self.seed is None else {"seed": self.seed}
         sampling = {**seed, "top_k": self.top_k, "top_p": self.top_p, "min_p": self.min_p}
-        return sampling | ({"ignore_eos": True} if self.schema is None else {})
+        return sampling | ({"ignore_eos": True} if self.has_fixed_length else {})
 
     @property
     def characters(self) -> int:

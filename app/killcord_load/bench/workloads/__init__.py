@@ -1,20 +1,20 @@
 """The workloads by name, in the order in which they run."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from types import MappingProxyType
 from typing import Literal
 
 from killcord_load.bench.measuring import Measurement, TrialSetup
-from killcord_load.bench.workloads import disturbance, everyday, reuse, speed, storm
+from killcord_load.bench.workloads import disturbance, everyday, extraction, reuse, speed, storm
 from killcord_load.text.real import RealWriter
 from killcord_load.text.writer import Writer
 
 Unit = Literal["tokens/s", "s"]
 Group = Literal["everyday work", "disturbances"]
 # A server program can be run in several ways. All but the first are named by the flag of that name.
-Variant = Literal["main", "hybrid", "large", "small-pool", "small-pool-hybrid"]
+Variant = Literal["main", "hybrid", "window", "large", "large-draft", "small-pool", "small-pool-hybrid"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +26,7 @@ class Workload:
     group: Group | None = None
     writer_type: type[Writer] = Writer
     restarts: bool = False
+    rerun_of: str | None = None  # the workload that this one is, but for the server's flags
 
 
 _disturbance = partial(Workload, group="disturbances")
@@ -54,5 +55,13 @@ WORKLOADS: Mapping[str, Workload] = MappingProxyType(
         "deep": _everyday(everyday.deep, "all replies", "s"),
         "latecomer": _everyday(disturbance.latecomer, "first token", "s"),
         "hybrid-copy": _everyday(everyday.predictable, "one stream", "tokens/s", "hybrid"),
+        "window-copy": _everyday(everyday.predictable, "one stream", "tokens/s", "window"),
+        "extract": _everyday(extraction.extract, "all replies", "s", "large"),
+        "chat-draft": _everyday(everyday.chat, "one stream", "tokens/s", "large-draft", rerun_of="chat"),
     }
 )
+
+
+def counted(names: Iterable[str]) -> list[str]:
+    """Those that go into a mean, where no work may count twice."""
+    return [name for name in names if not WORKLOADS[name].rerun_of]
