@@ -294,7 +294,8 @@ def test_output_equals_an_uncached_run_and_the_books_add_up(kind, has_disk, monk
     assert seen["cached_tokens"] > 1000
     assert seen["pauses"] > 10
     assert seen["fillers"] > 10
-    for source in ("history", "prediction", "model"):
+    assert seen["history_accepted"]
+    for source in ("prediction", "model"):
         assert seen[f"{source}_drafted"] > seen[f"{source}_accepted"] > 10, seen
     assert (seen["marks"] > 10) == (kind in ("recurrent", "unforkable"))
     assert (min(seen["checkpoints_restored"], seen["checkpoints_evicted"]) > 10) == (

@@ -20,7 +20,7 @@ from support.reuse import TOLERANCE
 
 SMALL = {"threads": 1, "kv_tokens": 2048}
 # Two letters, one of them likelier, keep a random model repeating itself most of the time.
-REPEATING = {"logit_bias": {ord("a"): 100, ord("b"): 98}, "min_p": 0, "top_p": 1}
+REPEATING = {"logit_bias": {ord("a"): 100, ord("b"): 94}, "min_p": 0, "top_p": 1, "top_k": 2, "temperature": 4}
 NEARLY_GREEDY = {"top_k": 2, "temperature": 0.2, "ignore_eos": True}
 PROMPT = np.random.default_rng(0).integers(97, 123, size=70).tolist()
 
@@ -90,8 +90,14 @@ async def test_so_they_are_with_a_proposer(shape, draft, tiny_model, caplog):
     assert (totals.model_drafted if draft else totals.mtp_drafted) > 10
     assert totals.drafted_tokens > totals.accepted_tokens
     assert not [record for record in caplog.records if record.name == "killcord.worker"]
-    if shape == "tiny-qwen35-mtp":  # Short drafts take llama.cpp's rollback.
-        assert min(loader.calls["cut"], loader.calls["rewind"]) > 3
+
+
+async def test_and_where_short_drafts_take_the_rollback_of_llama_cpp(tiny_model, monkeypatch):
+    monkeypatch.setattr("killcord.drafting.drafter.LONGEST_PROPOSAL", 3)
+    loader = Eager(LlamaLoader(path := tiny_model("tiny-qwen35-mtp")))
+    async with killcord.open_engine(loader, **SMALL) as engine:
+        await check_against_undrafted(engine, path, NEARLY_GREEDY)
+    assert min(loader.calls["cut"], loader.calls["rewind"]) > 10
 
 
 def test_a_mark_right_after_a_rollback_holds_the_earlier_state(tiny_model):
@@ -121,8 +127,9 @@ def test_the_heads_guesses_are_those_of_a_reference_also_after_a_fork(head_apart
                 backend.forget(its_id)
                 its_id += 1
             if not 60 < at < 140:  # so that tokens wait, and are taken in unasked
-                (proposal,) = backend.propose([Inquiry(its_id, at, tokens[: at + 1], 3, 0)])
-                guesses[at] = proposal.tokens[0]
+                first, again = (backend.propose([Inquiry(its_id, at, tokens[: at + 1], 3, 0)]) for _ in "12")
+                assert first == again
+                guesses[at] = first[0].tokens[0]
             backend.step([Chunk(its_id, at, tokens[at : at + 1], 1, 30)])
     states = np.linalg.lstsq(weights["output.weight"], undrafted_logits(whole, tokens[:1], tokens[1:]).T)[0].T
     expected = head_guesses(weights, tokens, np.vstack([np.zeros_like(states[0]), states]))

@@ -35,8 +35,9 @@ async def test_a_copy_takes_few_steps_and_is_the_same_text(memory, seed):
         assert totals.steps < 100
         assert 200 < totals.accepted_tokens < totals.drafted_tokens
         # Wrong guesses left nothing behind.
-        again = await collect(engine.complete(PASSAGE + result.text, max_tokens=1))
-        assert again.usage.cached_tokens == 799 or memory in ("recurrent", "unforkable")
+        again = await collect(engine.complete(PASSAGE + result.text + "?", max_tokens=1))
+        # A reply that ends inside a draft is rewound to that draft's start.
+        assert again.usage.cached_tokens >= {"recurrent": 800 - 64, "unforkable": 396}.get(memory, 800)
         await until(lambda: backend.cells_used == engine.status().cache.cached_tokens)
 
 

@@ -39,6 +39,7 @@ class MtpHead(Proposer[LlamaBackend, _Fed]):
     """Its cells cannot be made without the model, so it sees every step."""
 
     source = "mtp"
+    _stride = 1  # positions from one guess to the next
 
     def __init__(self, backend: LlamaBackend, model: LlamaBackend, cost: float) -> None:
         super().__init__(backend, model.tokenizer.size, cost)
@@ -63,25 +64,22 @@ class MtpHead(Proposer[LlamaBackend, _Fed]):
                 self._sequences[chunk.sequence_id].remember_state()
 
     def propose(self, inquiries: Sequence[Inquiry]) -> list[Proposal]:
+        """Waiting tokens get a batch of their own, since some heads give the wrong states from a mixed one."""
         proposals = {it.sequence_id: Proposal([], [], len(it.tokens)) for it in inquiries}
-        asked = {it.sequence_id: it for it in inquiries if self._has_states_for(it)}
-        inputs = self._first_inputs(list(asked.values()))
-        first = list(inputs)
-        try:
-            while inputs and not self.is_interrupted:
-                chunks = [chunk for chunk, _ in inputs.values()]
-                rows = self.backend.step(chunks, np.stack([row for _, its in inputs.values() for row in its]))
-                states, inputs = self.backend.hidden_states(len(chunks)), {}
-                for chunk, row, state in zip(chunks, rows, states, strict=True):
-                    if extend(proposal := proposals[chunk.sequence_id], asked[chunk.sequence_id], row):
-                        token = np.array(proposal.tokens[-1:], np.int32)
-                        inputs[chunk.sequence_id] = (
-                            chunk._replace(start=self._next(chunk), tokens=token),
-                            [state],
-                        )
-        finally:
-            for sequence_id in first:
-                self._take_back(asked[sequence_id], bool(proposals[sequence_id].tokens))
+        asked = {it.sequence_id: it for it in inquiries if self._can_answer(it)}
+        self._take_in({its_id: len(it.tokens) - 1 for its_id, it in asked.items()})
+        chunks = [Chunk(its_id, len(it.tokens) - 1, it.tokens[-1:], 1, 0) for its_id, it in asked.items()]
+        states = [self._sequences[its_id].states[0] for its_id in asked]
+        while chunks and not self.is_interrupted:
+            rows = self.backend.step(chunks, np.stack(states))
+            results, chunks, states = zip(chunks, rows, self.backend.hidden_states(len(rows)), strict=True), [], []
+            for (its_id, start, *_), row, state in results:
+                if extend(proposal := proposals[its_id], asked[its_id], row):
+                    token = np.array(proposal.tokens[-1:], np.int32)
+                    chunks.append(Chunk(its_id, start + self._stride, token, 1, 0))
+                    states.append(state)
+        for its_id in asked:
+            self.backend.cut(its_id, self._sequences[its_id].held)
         return list(proposals.values())
 
     def fork(self, source: int, target: int, length: int, state: Part | None) -> None:
@@ -91,14 +89,13 @@ class MtpHead(Proposer[LlamaBackend, _Fed]):
 
     def _add(self, chunk: Chunk, states: Logits) -> _Fed:
         fed = self._sequences.get(chunk.sequence_id)
-        if not fed or not 0 <= chunk.start - fed.held <= len(
-            fed.tokens
-        ):  # It goes on without the earlier cells.
+        if not fed or chunk.start > fed.held + len(fed.tokens):  # It goes on without the earlier cells.
             self.forget(chunk.sequence_id)
             fed = self._sequences[chunk.sequence_id] = self._start(chunk.start, chunk.start, None)
-        kept = chunk.start - fed.held
-        fed.tokens = np.concatenate([fed.tokens[:kept], chunk.tokens])
-        fed.states[kept + 1 :] = states
+        # After a rewind the model computes tokens again that the head already has.
+        kept, known = max(0, chunk.start - fed.held), max(0, fed.held - chunk.start)
+        fed.tokens = np.concatenate([fed.tokens[:kept], chunk.tokens[known:]])
+        fed.states[kept + 1 :] = states[known:]
         return fed
 
     def _take_in(self, ends: dict[int, int]) -> None:
@@ -119,34 +116,13 @@ class MtpHead(Proposer[LlamaBackend, _Fed]):
         states = [row for c in chunks for row in self._sequences[c.sequence_id].states[: len(c.tokens)]]
         self.backend.step(chunks, np.stack(states))
 
-    def _has_states_for(self, inquiry: Inquiry) -> bool:
+    def _can_answer(self, inquiry: Inquiry) -> bool:
         """Not if a grammar has forced tokens that the model is yet to compute."""
         fed = self._sequences.get(inquiry.sequence_id)
         return bool(
             fed
             and fed.held + common_length(fed.tokens, inquiry.tokens[fed.held :]) >= len(inquiry.tokens) - 1
         )
-
-    def _first_inputs(self, inquiries: list[Inquiry]) -> dict[int, tuple[Chunk, list[Logits]]]:
-        inputs, room = {}, self.backend.info.max_batch
-        for sequence_id, _, tokens, *_ in inquiries:
-            fed = self._sequences[sequence_id]
-            if (count := len(tokens) - fed.held) <= room:
-                inputs[sequence_id] = (
-                    Chunk(sequence_id, fed.held, tokens[fed.held :], 1, 0),
-                    fed.states[:count],
-                )
-                room -= count
-        return inputs
-
-    def _next(self, chunk: Chunk) -> int:
-        return chunk.start + len(chunk.tokens)
-
-    def _take_back(self, inquiry: Inquiry, was_computed: bool) -> None:
-        fed = self._sequences[inquiry.sequence_id]
-        if was_computed:
-            fed.drop(inquiry.start - fed.held)
-        self.backend.cut(inquiry.sequence_id, fed.held)
 
     def _start(self, first: int, held: int, source: _Fed | None) -> _Fed:
         earlier = {at: state for at, state in source.earlier.items() if at <= held} if source else {}
@@ -157,6 +133,8 @@ class MtpHead(Proposer[LlamaBackend, _Fed]):
 class SharingMtpHead(MtpHead):
     """Gemma 4's reads the model's own cells and has none, so all its guesses stand at one position."""
 
+    _stride = 0
+
     def export_cells(self, sequence_id: int, start: int, end: int) -> Part:
         return Part()
 
@@ -166,13 +144,5 @@ class SharingMtpHead(MtpHead):
     def _compute(self, chunks: list[Chunk]) -> None:
         pass
 
-    def _first_inputs(self, inquiries: list[Inquiry]) -> dict[int, tuple[Chunk, list[Logits]]]:
-        return {
-            sequence_id: (Chunk(sequence_id, start, tokens[start:], 1, 0), [fed.states[start - fed.held]])
-            for sequence_id, start, tokens, *_ in inquiries
-            for fed in [self._sequences[sequence_id]]
-            if start == len(tokens) - 1
-        }
-
-    def _next(self, chunk: Chunk) -> int:
-        return chunk.start
+    def _can_answer(self, inquiry: Inquiry) -> bool:
+        return inquiry.start == len(inquiry.tokens) - 1 and super()._can_answer(inquiry)
