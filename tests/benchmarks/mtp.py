@@ -44,7 +44,9 @@ def peers_drafts(llama_server, path, head, prompt):
         finally:
             process.terminate()
     drafts = []
-    for place, token in re.findall(r"draft candidate +0, pos +(\d+): +(\d+)", log.read_text(errors="replace")):
+    for place, token in re.findall(
+        r"draft candidate +0, pos +(\d+): +(\d+)", log.read_text(errors="replace")
+    ):
         drafts += [[]] if place == "0" else []
         drafts[-1].append(int(token))
     return reply, drafts
@@ -56,7 +58,9 @@ def own_drafts(path, prompt, reply, peers):
     with closing(LlamaLoader(path).load(Settings(kv_tokens=2048), lambda progress: None)) as backend:
         backend.step([Chunk(0, 0, tokens[:at], 1, len(prompt))])
         for theirs in peers:
-            drafts += (one.tokens for one in backend.propose([Inquiry(0, at, tokens[: at + 1], len(theirs), 0)]))
+            drafts += (
+                one.tokens for one in backend.propose([Inquiry(0, at, tokens[: at + 1], len(theirs), 0)])
+            )
             right = common_length(tokens[at + 1 :], np.array(theirs, np.int32))
             backend.step([Chunk(0, at, tokens[at : at + 1 + right], 1, len(prompt))])
             at += 1 + right
@@ -69,7 +73,9 @@ def main(llama_server):
     for shape, head_apart in MODELS:
         with tempfile.TemporaryDirectory() as folder:
             write_random_model(path := Path(folder, "model.gguf"), shape, head_apart=head_apart, seed=seed)
-            reply, peers = peers_drafts(llama_server, path, head_apart and Path(folder, "mtp-model.gguf"), prompt)
+            reply, peers = peers_drafts(
+                llama_server, path, head_apart and Path(folder, "mtp-model.gguf"), prompt
+            )
             own, right = own_drafts(path, prompt, reply, peers)
         same = sum(ours == theirs for ours, theirs in zip(own, peers, strict=True))
         differing += len(peers) - same

@@ -58,7 +58,13 @@ async def test_a_real_proposer_leaves_the_chances_of_an_undrafted_run(source, ti
     settings = {"drafts": bool(source), "draft": path if source == "model" else None}
     async with killcord.open_engine(loader, threads=1, kv_tokens=2048, **settings) as engine:
         for seed in range(3):
-            options = PLAIN | {"top_k": 2, "temperature": 8, "max_tokens": 300, "seed": seed, "ignore_eos": True}
+            options = PLAIN | {
+                "top_k": 2,
+                "temperature": 8,
+                "max_tokens": 300,
+                "seed": seed,
+                "ignore_eos": True,
+            }
             reply = (await collect(engine.complete(prompt, **options))).choices[0].finished.tokens
             logits = undrafted_logits(path, prompt, reply)
             logits[:, 257] = -np.inf  # the end of a turn

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from killcord.backend.protocol import DraftTraits, Proposal
-from killcord.drafting import lookup
 from killcord.drafting.costs import Streams
 from killcord.drafting.drafter import Drafter
-from killcord.drafting.lookup import History, Lookup
+from killcord.drafting.history import History
+from killcord.drafting.lookup import Lookup
 from killcord.drafting.odds import Odds, lookup_kind
 from killcord.values.sequence import Prompt, Sequence
 
@@ -55,6 +55,12 @@ def test_a_copy_goes_on_from_its_place_after_a_change(change, skipped):
     assert guesses(sequence, [*SOURCE[:50], *change, SOURCE[at]])[-1] == SOURCE[at + 1 : at + 5]
 
 
+@pytest.mark.parametrize("new", [[1], [1, 2, 3], [1, 2, 9]], ids=["word", "words", "a prefix"])
+def test_a_change_that_was_made_once_is_expected_again(new):
+    sequence = stream([*SOURCE[:30], 9, *SOURCE[30:60], 9, *SOURCE[60:]])
+    assert guesses(sequence, [*SOURCE[:30], *new, *SOURCE[30:60]])[-1] == [*new, *SOURCE[60:]][:4]
+
+
 def test_a_copy_keeps_to_its_place_through_a_stretch_that_stands_twice():
     twice = SOURCE[:30]
     sequence = stream([1, 2, 3, *twice, 4, 5, 6, 7, 0, *twice, 8, 9])
@@ -83,9 +89,9 @@ def test_the_history_keeps_to_its_bounds_and_drops_the_oldest():
     history = History()
     for index in range(5000):
         history.add(stream([1], [index] * (40_000 if index % 100 == 0 else 3), namespace=str(index)))
-        assert history.tokens <= lookup._HISTORY_TOKENS
-    assert history.tokens >= sum(len(history.of(str(index))) for index in range(5000)) // 4
-    assert (history.of("0"), len(history.of("4900"))) == (b"", 4 * lookup._NAMESPACE_TOKENS)
+        assert history.size <= 4 * 2**20
+    assert history.size >= sum(len(history.of(str(index))) for index in range(5000))
+    assert (history.of("0"), len(history.of("4900"))) == (b"", 4 * 32_768)
 
 
 def run(drafter, sequence, slowdown, right, proposing=0.0, steps=60):

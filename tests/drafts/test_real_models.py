@@ -20,7 +20,13 @@ from support.reuse import TOLERANCE
 
 SMALL = {"threads": 1, "kv_tokens": 2048}
 # Two letters, one of them likelier, keep a random model repeating itself most of the time.
-REPEATING = {"logit_bias": {ord("a"): 100, ord("b"): 94}, "min_p": 0, "top_p": 1, "top_k": 2, "temperature": 4}
+REPEATING = {
+    "logit_bias": {ord("a"): 100, ord("b"): 94},
+    "min_p": 0,
+    "top_p": 1,
+    "top_k": 2,
+    "temperature": 4,
+}
 NEARLY_GREEDY = {"top_k": 2, "temperature": 0.2, "ignore_eos": True}
 PROMPT = np.random.default_rng(0).integers(97, 123, size=70).tolist()
 

@@ -13,7 +13,8 @@ import numpy as np
 
 from killcord.backend.protocol import CROWD, LONGEST_PROPOSAL, DraftTraits, Proposal
 from killcord.drafting.costs import GuessedCosts, MeasuredCosts, Streams
-from killcord.drafting.lookup import History, Lookup
+from killcord.drafting.history import History
+from killcord.drafting.lookup import Lookup
 from killcord.drafting.odds import CONFIDENCES, Kind, Odds, proposed_kind
 from killcord.values.sequence import NO_TOKENS, Sequence, Tokens
 from killcord.values.status import DraftSource
@@ -73,7 +74,7 @@ class Drafter:
         self.history = History()
         self._traits = traits
         self._guessed, self._measured = GuessedCosts(traits), MeasuredCosts(traits)
-        self._general = Odds()
+        self._general = Odds(prior_misses=0.5)
         self._records = WeakKeyDictionary[Sequence, _Record]()
 
     def choose(self, ready: abc.Collection[Sequence], streams: Streams, tokens: int) -> Drafts | None:

@@ -6,16 +6,15 @@ from typing import Literal, NamedTuple
 
 from killcord.values.status import DraftSource
 
-Support = Literal["alone", "seconded", "doubted"]
+Support = Literal["alone", "seconded", "doubted", "revised"]
 
 # The longer a match, the likelier that it goes on. These are the odds until others have been seen.
-_MATCHES = (0, 6, 12, 24, 48, 96)
-_MATCH_ODDS = (0.3, 0.55, 0.8, 0.92, 0.96, 0.98)
+_MATCHES = (0, 4, 6, 12, 24, 48)
+_MATCH_ODDS = (0.35, 0.55, 0.8, 0.9, 0.96, 0.98)
 # The same by the probability that a proposer gave its token.
 CONFIDENCES = (0, 0.2, 0.4, 0.6, 0.8, 0.95)
 _CONFIDENCE_ODDS = (0.3, 0.45, 0.6, 0.75, 0.88, 0.96)
 _PROPOSER_ODDS = 0.75
-_PRIOR_WEIGHT = 6  # in guesses
 _FADING = 0.98  # of what was seen, with each guess of its kind
 _FORGETTING = 0.998  # of a proposer's record, with each step in which it is not asked
 
@@ -28,7 +27,9 @@ class Kind(NamedTuple):
 
 def lookup_kind(source: DraftSource, matched: int, support: Support) -> Kind:
     odds = _MATCH_ODDS[bisect_right(_MATCHES, matched) - 1]
-    prior = {"alone": odds, "seconded": 1 - 0.7 * (1 - odds), "doubted": odds / 2}[support]
+    prior = {"alone": odds, "seconded": 1 - 0.7 * (1 - odds), "doubted": odds / 2, "revised": 0.85 * odds}[
+        support
+    ]
     return Kind(source, prior, support)
 
 
@@ -42,14 +43,17 @@ def proposed_kind(source: DraftSource, probability: float | None = None) -> Kind
 class Odds:
     """One sequence's start from the `general` ones, which learn from all."""
 
-    def __init__(self, general: "Odds | None" = None) -> None:
+    def __init__(self, general: "Odds | None" = None, prior_misses: float = 2) -> None:
+        """A prior counts as guesses of which so many were wrong, so one miss does not end trust in long runs."""
+        self._prior_misses = prior_misses
         self._general = general
         self._seen: dict[Kind, tuple[float, float]] = {}  # the right guesses, and all
 
     def of(self, kind: Kind) -> float:
         right, count = self._seen.get(kind, (0, 0))
         prior = self._general.of(kind) if self._general else kind.prior
-        return (right + _PRIOR_WEIGHT * prior) / (count + _PRIOR_WEIGHT)
+        weight = self._prior_misses / max(1 - prior, 1 - _FADING)
+        return (right + weight * prior) / (count + weight)
 
     def learn(self, kinds: Iterable[Kind], outcomes: Iterable[bool]) -> None:
         """What follows a wrong guess says nothing."""

@@ -72,7 +72,11 @@ class MtpHead(Proposer[LlamaBackend, _Fed]):
         states = [self._sequences[its_id].states[0] for its_id in asked]
         while chunks and not self.is_interrupted:
             rows = self.backend.step(chunks, np.stack(states))
-            results, chunks, states = zip(chunks, rows, self.backend.hidden_states(len(rows)), strict=True), [], []
+            results, chunks, states = (
+                zip(chunks, rows, self.backend.hidden_states(len(rows)), strict=True),
+                [],
+                [],
+            )
             for (its_id, start, *_), row, state in results:
                 if extend(proposal := proposals[its_id], asked[its_id], row):
                     token = np.array(proposal.tokens[-1:], np.int32)

@@ -16,7 +16,7 @@ _WITH_HEADS = (
 _ASSISTANTS = {"gemma4-assistant": "gemma4"}  # heads with an architecture of their own, and their model's
 _MOST_PADDING = 512  # tokens by which the sizes of one family round its vocabulary up differently
 # A step's time grows about as its tokens to this power, by whether it is on a GPU and whether it has experts.
-_EXPONENTS = {(False, False): 0.65, (False, True): 0.8, (True, False): 0.25, (True, True): 0.5}
+_EXPONENTS = {(False, False): 0.6, (False, True): 0.8, (True, False): 0.25, (True, True): 0.5}
 _CALL_COST = 0.03  # of a step, for any call of a proposer
 
 
@@ -57,13 +57,13 @@ def cost(model: LlamaModel, guesser: LlamaModel) -> float:
 
 
 def draft_traits(model: LlamaModel, context: OpenContext) -> DraftTraits:
-    # On the CPU each token reads the cells anew, at half the speed of weights. A hybrid has few.
+    # On the CPU each token reads the cells anew, as it does the weights. A hybrid has few.
     cell_bytes = 2 * model.kv_values_per_token / (1 if model.attends_to_everything else 4)
     is_limited = model.stateful or not model.can_fork
     return DraftTraits(
         batch=DRAFT_BATCH,
         exponent=_EXPONENTS[model.all_on_gpu, model.expert_share < 1],
-        cell_cost=0 if model.all_on_gpu else 2 * cell_bytes / model.size,
+        cell_cost=0 if model.all_on_gpu else cell_bytes / model.size,
         rollback=llama_cpp.llama_n_rs_seq(context.handle) if is_limited else None,
         mark_ids=context.own_ids,
     )
