@@ -80,7 +80,7 @@ def main(llama_server):
         same = sum(ours == theirs for ours, theirs in zip(own, peers, strict=True))
         differing += len(peers) - same
         print(
-            f"{shape}, head {'apart' if head_apart else 'inside'}: {same} of {len(peers)} drafts are the same; "
+            f"{shape}, head {'apart' if head_apart else 'inside'}: {same} of {len(peers)} drafts agree; "
             f"{right} of {sum(map(len, peers))} guesses are right"
         )
     return bool(differing)

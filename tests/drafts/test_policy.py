@@ -148,12 +148,12 @@ def test_the_source_follows_them_too(prompt, right, proposing, source):
     "dearer", [({"rollback": 0}, 100), ({"cell_cost": 1 / 2000}, 4000)], ids=["a rewind", "depth"]
 )
 def test_drafts_are_shorter_where_a_wrong_guess_costs_more(dearer):
-    def length(traits, depth):
-        sequence = stream(SOURCE, SOURCE[:30], seeded=True)
-        drafter = Drafter(replace(TRAITS, exponent=0.65, **traits))
-        return drafter.choose([sequence], Streams(1, depth), 1).lengths.total()
+    def lengths(traits, depth):
+        drafter = Drafter(replace(TRAITS, **traits))
+        sequences = (stream(SOURCE, SOURCE[:matched], seeded=True) for matched in (3, 6, 12, 24))
+        return sum(drafter.choose([one], Streams(1, depth), 1).lengths.total() for one in sequences)
 
-    assert length(*dearer) < length({}, 100)
+    assert lengths(*dearer) < lengths({}, 100)
 
 
 def test_what_follows_a_wrong_guess_says_nothing_of_the_odds():

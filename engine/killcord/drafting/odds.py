@@ -44,7 +44,7 @@ class Odds:
     """One sequence's start from the `general` ones, which learn from all."""
 
     def __init__(self, general: "Odds | None" = None, prior_misses: float = 2) -> None:
-        """A prior counts as guesses of which so many were wrong, so one miss does not end trust in long runs."""
+        """A prior counts as guesses with so many wrong, so one miss does not end trust in long runs."""
         self._prior_misses = prior_misses
         self._general = general
         self._seen: dict[Kind, tuple[float, float]] = {}  # the right guesses, and all

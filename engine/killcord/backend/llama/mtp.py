@@ -64,7 +64,7 @@ class MtpHead(Proposer[LlamaBackend, _Fed]):
                 self._sequences[chunk.sequence_id].remember_state()
 
     def propose(self, inquiries: Sequence[Inquiry]) -> list[Proposal]:
-        """Waiting tokens get a batch of their own, since some heads give the wrong states from a mixed one."""
+        """Waiting tokens get a batch of their own: from a mixed one, some heads give the wrong states."""
         proposals = {it.sequence_id: Proposal([], [], len(it.tokens)) for it in inquiries}
         asked = {it.sequence_id: it for it in inquiries if self._can_answer(it)}
         self._take_in({its_id: len(it.tokens) - 1 for its_id, it in asked.items()})
