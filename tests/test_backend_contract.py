@@ -9,6 +9,7 @@ from killcord import Settings
 from killcord.backend.llama.loader import LlamaLoader
 from killcord.backend.protocol import CROWD, SHORTLIST, Chunk, StepInterrupted
 from killcord.testing import ScriptedBackend
+from support.placed import PLACED, Placed
 
 SLOTS, POOL = CROWD, 1024
 STORY = "The boat left the harbour at dawn, and by noon the wind had turned against it. The crew"
@@ -17,11 +18,22 @@ RECIPE = "To bake bread you need flour, water, salt and"
 
 @pytest.fixture(
     scope="module",
-    params=["attention", "window", "recurrent", "smollm", "tiny-gemma3", "tiny-qwen35", "tiny-mamba"],
+    params=[
+        "attention",
+        "window",
+        "recurrent",
+        "smollm",
+        "tiny-gemma3",
+        "tiny-qwen35",
+        "tiny-mamba",
+        *PLACED,
+    ],
 )
 def loaded(request, tiny_model):
     if request.param == "smollm":
         loader = LlamaLoader(request.getfixturevalue("smollm"))
+    elif request.param in PLACED:
+        loader = Placed(request.param, request)
     elif request.param.startswith("tiny"):
         loader = LlamaLoader(tiny_model(request.param))
     else:

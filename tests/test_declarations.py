@@ -9,8 +9,10 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import killcord
+from killcord_server.cli import cli
 from killcord_server.dialects.endpoints import ENDPOINTS
 from killcord_server.flags import from_flags
 from killcord_server.serve_command import serve
@@ -28,8 +30,45 @@ def test_every_setting_is_a_flag_with_the_same_default_and_is_in_the_manual():
     )
     settings = {field.name for field in dataclasses.fields(killcord.Settings)}
     assert settings - {name.removeprefix("no_") for name in FLAGS} == {"observer", "on_progress"}
-    manual = (ROOT / "docs" / "server.md").read_text()
+    manual = "".join((ROOT / "docs" / page).read_text() for page in ("server.md", "fitting.md"))
     assert [name for name in FLAGS if f"--{name.replace('_', '-')}" not in manual] == ["models"]
+
+
+def test_llama_servers_spellings_reach_the_settings(monkeypatch):
+    def capture(_, models):
+        served.extend(models)
+
+    served = []
+    monkeypatch.setattr("trio.run", capture)
+    line = (
+        "serve --dry-run -m a.gguf -hf b/c:Q8_0 -c 0 -ngl 99 -dev CUDA1 -ts 3,1 -sm row -ncmoe 7 "
+        "-ot x{1,2}=CPU,y=CUDA1 -ub 1024 -lm mmap+mlock -ctk q8_0 -ctv q4_0 "
+        "--rope-scaling yarn --rope-scale 4 --yarn-orig-ctx 32768 -np 2 -fa on"
+    )
+    assert CliRunner().invoke(cli, line.split()).exit_code == 0
+    (first, settings), (second, _) = served
+    assert (first, second, settings.tensor_overrides) == (
+        "a.gguf",
+        "b/c:Q8_0",
+        [("x{1,2}", "CPU"), ("y", "CUDA1")],
+    )
+    assert settings == killcord.Settings(
+        gpu_layers=99,
+        device="CUDA1",
+        tensor_split="3,1",
+        split_mode="row",
+        cpu_moe_layers=7,
+        override_tensor=settings.override_tensor,
+        batch=1024,
+        load_mode="mmap+mlock",
+        slots=2,
+        k_type="q8_0",
+        v_type="q4_0",
+        flash_attention=True,
+        rope_scaling="yarn",
+        rope_scale=4,
+        yarn_orig_ctx=32768,
+    )
 
 
 def test_flags_that_are_spelt_unlike_their_settings_reach_them():

@@ -71,8 +71,8 @@ def announce(name: str, info: EngineInfo, others: Sequence[str], urls: Sequence[
     ram = f", {info.cache_bytes >> 20} MiB of RAM for the cache" if info.cache_bytes else ""
     lines = [
         f"{name}: {info.description}",
-        f"{info.slots} slots, a queue of {info.queue}, up to {info.ctx} tokens a request, "
-        f"a pool of {info.kv_tokens} tokens{ram}",
+        *(info.plan.lines() if info.plan else ()),
+        f"A queue of {info.queue}{ram}",
         *(f"{other}: loaded on first use" for other in others),
         f"Serving on {' and '.join(urls)} (OpenAI base URL: {urls[0]}/v1)",
     ]

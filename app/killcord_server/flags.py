@@ -14,6 +14,7 @@ from killcord import KillcordError
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 _Values = TypeVar("_Values")
+_LEFT_TO_US = [("--ctx", 0), ("--slots", -1), ("--threads", -1)]  # as llama-server's users write "choose"
 _SWITCH = {"auto": None, "on": True, "off": False}
 
 
@@ -30,6 +31,8 @@ class _Flag:
         return f"--{self.name.replace('_', '-')}"
 
     def value(self, given: object) -> object:
+        if (self.spelling, given) in _LEFT_TO_US:
+            return None
         if isinstance(given, int | float):
             try:
                 msgspec.convert(given, Annotated[type(given), self.meta])
@@ -42,6 +45,7 @@ class _Flag:
         is_file = self.kind == Path | None
         option = typer.Option(
             self.spelling,
+            *(self.meta.extra or {}).get("spellings", ()),
             envvar=f"KILLCORD_{self.name.upper()}",
             help=self.meta.description,
             exists=is_file,
@@ -90,6 +94,6 @@ def _flag(name: str, kind: Any, default: object, meta: Meta) -> _Flag:
     if default is True:
         opposite = Meta(description=f"Never {str(meta.description).lower()}")
         return _Flag(f"no_{name}", bool, False, opposite, lambda given: not given)
-    if meta.extra and meta.extra["from_file"]:
+    if meta.extra and meta.extra.get("from_file"):
         return _Flag(name, Path | None, None, meta, lambda path: path and read_text(path))
     return _Flag(name, get_args(kind)[0] | None if default is None else kind, default, meta)

@@ -15,7 +15,7 @@ import trio
 import typer
 from trio_util import run_and_cancelling
 
-from killcord import KillcordError, Settings, fetch_model, open_engine
+from killcord import KillcordError, LocalModel, Settings, fetch_model, open_engine, plan_model
 from killcord_server import console, process, server, watchdog
 from killcord_server.flags import from_flags, with_flags
 from killcord_server.http.access import Access
@@ -34,17 +34,39 @@ _MODELS = typer.Argument(
     "Also KILLCORD_MODEL, with commas between them.",
     show_default=DEFAULT_MODEL,
 )
+_MODEL = typer.Option("--model", "-m", "--hf-repo", "-hf", help="A model, named as llama-server does.")
 _ALIAS = re.compile(r"([\w.:-]+)=(.+)", re.DOTALL)
 
 
 @with_flags(Settings, ServerSettings, Limits)
-def serve(models: Annotated[list[str] | None, _MODELS] = None, **flags: Any) -> None:
+def serve(
+    models: Annotated[list[str] | None, _MODELS] = None,
+    model: Annotated[list[str] | None, _MODEL] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print where each model would go, and end.")
+    ] = False,
+    **flags: Any,
+) -> None:
     """Serve models over OpenAI's and Anthropic's APIs."""
-    models = models or [model for model in os.environ.get("KILLCORD_MODEL", "").split(",") if model]
+    models = [*(models or ()), *(model or ())] or [
+        model for model in os.environ.get("KILLCORD_MODEL", "").split(",") if model
+    ]
     if not models:
         print(_STRONGER_MODEL, flush=True)
     each = [(model, from_flags(Settings, flags)) for model in models or [DEFAULT_MODEL]]
+    if dry_run:
+        trio.run(_print_plans, each)
+        return
     trio.run(_watched, each, from_flags(ServerSettings, flags), from_flags(Limits, flags))
+
+
+async def _print_plans(models: Sequence[tuple[str, Settings]]) -> None:
+    """Each as if it were loaded alone."""
+    for model, given in models:
+        with console.ProgressDisplay() as progress:
+            name, local, settings = await _fetch(model, given, progress)
+            plan = await plan_model(local, settings)
+        print(f"{name}: {plan.description}", *plan.lines(), sep="\n")
 
 
 async def _watched(models: Sequence[tuple[str, Settings]], own: ServerSettings, limits: Limits) -> None:
@@ -71,7 +93,7 @@ async def run(models: Sequence[tuple[str, Settings]], own: ServerSettings, limit
     listeners = await _listen(own, limits, has_keys=bool(access.all_keys))
     with console.ProgressDisplay() as progress:
         # All are fetched now, since a request must never cause a download.
-        openers = [await _fetch(model, settings, progress) for model, settings in models]
+        openers = [_opener(*await _fetch(model, settings, progress)) for model, settings in models]
         async with server.open_service(openers, limits, dropped_lines) as service:
             async with service.models.all[0].use() as engine:
                 progress.close()
@@ -85,15 +107,16 @@ async def run(models: Sequence[tuple[str, Settings]], own: ServerSettings, limit
 
 async def _fetch(
     model: str, settings: Settings, progress: console.ProgressDisplay
-) -> tuple[str, server.Opener]:
+) -> tuple[str, LocalModel, Settings]:
     alias = None if await trio.Path(model).exists() else _ALIAS.fullmatch(model)
     local = await fetch_model(alias[2] if alias else model, progress.show, with_head=settings.wants_head)
     if isinstance(settings.draft, str):
         settings = replace(settings, draft=await fetch_model(settings.draft, progress.show, with_head=False))
-    name = alias[1] if alias else local.name
-    return name, lambda observer: open_engine(
-        local, **vars(replace(settings, observer=observer, on_progress=progress.show))
-    )
+    return alias[1] if alias else local.name, local, replace(settings, on_progress=progress.show)
+
+
+def _opener(name: str, local: LocalModel, settings: Settings) -> tuple[str, server.Opener]:
+    return name, lambda observer: open_engine(local, **vars(replace(settings, observer=observer)))
 
 
 async def _listen(own: ServerSettings, limits: Limits, *, has_keys: bool) -> list[trio.SocketListener]:

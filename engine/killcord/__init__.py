@@ -3,7 +3,7 @@
 from killcord.models import LocalModel
 from killcord.offloading import Offloader
 from killcord.runtime.engine import Engine
-from killcord.runtime.opening import fetch_model, open_engine
+from killcord.runtime.opening import fetch_model, open_engine, plan_model
 from killcord.runtime.replies import EmbeddingGroup, Group, Reply
 from killcord.values.errors import (
     EngineUnavailable,
@@ -32,6 +32,7 @@ from killcord.values.events import (
     ToolCallStarted,
     Usage,
 )
+from killcord.values.memory_plan import DeviceShare, MemoryPlan
 from killcord.values.messages import Message
 from killcord.values.observer import Observer, Progress
 from killcord.values.outputs import JsonObject, JsonSchema, OneOf, Output, Regex
@@ -55,6 +56,7 @@ __all__ = [
     "ChatRequest",
     "Choice",
     "CompletionRequest",
+    "DeviceShare",
     "DraftSource",
     "EmbeddingGroup",
     "Embeddings",
@@ -74,6 +76,7 @@ __all__ = [
     "LiveRequest",
     "LocalModel",
     "Logprob",
+    "MemoryPlan",
     "Message",
     "ModelError",
     "Observer",
@@ -107,4 +110,5 @@ __all__ = [
     "UseTool",
     "fetch_model",
     "open_engine",
+    "plan_model",
 ]

@@ -59,7 +59,8 @@ def own_drafts(path, prompt, reply, peers):
         backend.step([Chunk(0, 0, tokens[:at], 1, len(prompt))])
         for theirs in peers:
             drafts += (
-                one.tokens for one in backend.propose([Inquiry(0, at, tokens[: at + 1], len(theirs), 0)])
+                one.tokens
+                for one in backend.propose([Inquiry(0, at, tokens[: at + 1], len(theirs), 0)], lambda: False)
             )
             right = common_length(tokens[at + 1 :], np.array(theirs, np.int32))
             backend.step([Chunk(0, at, tokens[at : at + 1 + right], 1, len(prompt))])

@@ -33,21 +33,27 @@ def random_prompt(length):
 
 
 def bare_rate(model, streams):
-    """Tokens a second of nothing but `llama_decode`, with the server's own context settings."""
+    """Tokens a second of nothing but `llama_process`, with the server's own context settings."""
     backend = LlamaLoader(model).load(Settings(), lambda progress: None)
 
     def filled(start, length):
-        batch = Batch(512)
-        tokens = np.array(random_prompt(length), np.int32)
-        return batch, batch.fill([Chunk(index, start, tokens, True, 0) for index in range(streams)])
+        batch, tokens = Batch(backend._context), np.array(random_prompt(length), np.int32)
+        batch.fill([Chunk(index, start, tokens, True, 0) for index in range(streams)])
+        return batch
 
-    prompt = filled(0, PROMPT_TOKENS)
-    steps = [filled(PROMPT_TOKENS + step, 1) for step in range(TOKENS[streams] - 1)]
+    batches = [
+        filled(0, PROMPT_TOKENS),
+        *(filled(PROMPT_TOKENS + step, 1) for step in range(TOKENS[streams] - 1)),
+    ]
     began = time.perf_counter()
-    for _, batch in [prompt, *steps]:
-        assert llama_cpp.llama_decode(backend._context, batch) == 0
+    for batch in batches:
+        assert not llama_cpp.llama_process(
+            backend._context, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, batch.handle
+        )
         llama_cpp.llama_synchronize(backend._context)
     seconds = time.perf_counter() - began
+    for batch in batches:
+        batch.close()
     backend.close()
     return streams * TOKENS[streams] / seconds
 
@@ -61,8 +67,6 @@ async def served_rate(http, streams):
 
     async def read():
         body = completion(PROMPT_TOKENS, TOKENS[streams]) | {"stream_options": {"include_usage": True}}
-        if streams == 1:  # A seed turns drafts off, with which a lone stream can outrun the bare loop.
-            body["seed"] = 1
         async with http.stream("POST", "/v1/completions", json=body) as response:
             assert f'"completion_tokens":{TOKENS[streams]},'.encode() in await response.aread()
 
@@ -131,6 +135,7 @@ def main(model=DEFAULT_MODEL):
         "killcord_server",
         "serve",
         model,
+        "--no-drafts",  # with which a lone stream can outrun the bare loop
         "--port",
         "0",
         "--log-level",

@@ -155,7 +155,9 @@ class Machine(RuleBasedStateMachine):
             if not plan.work:
                 continue
             if plan.inquiries:
-                self.scheduler.take_proposals(plan, self.backend.propose(list(plan.inquiries.values())), 1e-4)
+                self.scheduler.take_proposals(
+                    plan, self.backend.propose(list(plan.inquiries.values()), lambda: False), 1e-4
+                )
             rows = iter(self.backend.step(plan.chunks))
             sampled = {
                 sequence: self.sample(sequence, list(islice(rows, chunk.outputs)))

@@ -16,6 +16,7 @@ from killcord.testing.random_weights import write_random_model
 from real.numpy_head import head_guesses, weights_of
 from support.drafts import Eager, undrafted_logits
 from support.engines import collect
+from support.placed import PLACED, Placed
 from support.reuse import TOLERANCE
 
 SMALL = {"threads": 1, "kv_tokens": 2048}
@@ -98,6 +99,14 @@ async def test_so_they_are_with_a_proposer(shape, draft, tiny_model, caplog):
     assert not [record for record in caplog.records if record.name == "killcord.worker"]
 
 
+@pytest.mark.parametrize("name", PLACED)
+async def test_and_on_gpus(name, request):
+    loader = Eager(placed := Placed(name, request))
+    async with killcord.open_engine(loader, **SMALL) as engine:
+        await check_against_undrafted(engine, placed.path, REPEATING)
+    assert loader.calls["cut"] + loader.calls["rewind"] > 10
+
+
 async def test_and_where_short_drafts_take_the_rollback_of_llama_cpp(tiny_model, monkeypatch):
     monkeypatch.setattr("killcord.drafting.drafter.LONGEST_PROPOSAL", 3)
     loader = Eager(LlamaLoader(path := tiny_model("tiny-qwen35-mtp")))
@@ -133,7 +142,10 @@ def test_the_heads_guesses_are_those_of_a_reference_also_after_a_fork(head_apart
                 backend.forget(its_id)
                 its_id += 1
             if not 60 < at < 140:  # so that tokens wait, and are taken in unasked
-                first, again = (backend.propose([Inquiry(its_id, at, tokens[: at + 1], 3, 0)]) for _ in "12")
+                first, again = (
+                    backend.propose([Inquiry(its_id, at, tokens[: at + 1], 3, 0)], lambda: False)
+                    for _ in "12"
+                )
                 assert first == again
                 guesses[at] = first[0].tokens[0]
             backend.step([Chunk(its_id, at, tokens[at : at + 1], 1, 30)])

@@ -5,9 +5,12 @@ from string import ascii_lowercase
 
 import pytest
 import trio
+import trio.testing
 
 import killcord
 from killcord import CompletionRequest
+from killcord.cache.operations import Export, Forget
+from killcord.scheduling.scheduler import Scheduler
 from killcord.testing import ScriptedBackend
 from support.drafts import Erring, WithDraftModel
 from support.engines import HI, Gate, assert_free, collect, until
@@ -213,12 +216,10 @@ async def test_a_draft_model_that_is_too_slow_is_left_alone():
     assert not draft.steps
 
 
-async def test_a_hang_up_stops_a_draft_model_between_two_guesses():
+@each_memory
+async def test_a_hang_up_stops_a_draft_model_between_two_guesses(memory):
     gate = Gate(after=3)
-    model, draft = (
-        ScriptedBackend(drafts=True, interruptible=True),
-        ScriptedBackend(drafts=True, before_step=gate),
-    )
+    model, draft = ScriptedBackend(memory=memory, drafts=True), ScriptedBackend(drafts=True, before_step=gate)
     async with killcord.open_engine(WithDraftModel(model, draft)) as engine:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(collect, engine.complete("One", seed=1))
@@ -226,10 +227,43 @@ async def test_a_hang_up_stops_a_draft_model_between_two_guesses():
             computed = model.computed_tokens, len(draft.steps)
             nursery.cancel_scope.cancel()
             with trio.CancelScope(shield=True):
-                await until(model._interrupt.is_set)
+                await trio.testing.wait_all_tasks_blocked()
                 gate.open()
         assert (model.computed_tokens, len(draft.steps)) == computed
         await assert_free(engine, model)
+
+
+async def test_a_seed_gives_the_same_batches_where_the_draft_model_lags_or_a_crowd_has_left():
+    async def batches():
+        loader.model.steps.clear()
+        await collect(engine.complete(PASSAGE * 2, max_tokens=60, seed=1))
+        return list(loader.model.steps)
+
+    loader = WithDraftModel(ScriptedBackend(drafts=True), Erring(drafts=True))
+    async with killcord.open_engine(loader, device_sampling=True) as engine:
+        await collect(engine.complete(PASSAGE * 2, max_tokens=1, seed=1))
+        first = await batches()
+        await collect(engine.complete("Crowd", n=12, max_tokens=40))
+        assert await batches() == first
+    assert len(first) < 40
+
+
+async def test_a_draft_model_without_room_is_not_asked_over_and_over():
+    draft = Erring(drafts=True)
+    async with killcord.open_engine(
+        WithDraftModel(ScriptedBackend(drafts=True), draft), kv_tokens=2048
+    ) as engine:
+        await collect(engine.complete(PASSAGE * 3, max_tokens=1))
+        await collect(engine.complete(PASSAGE * 3, max_tokens=150, n=4, seed=1))
+    assert 0 < draft.computed_tokens <= 2 * 2048
+
+
+def test_a_step_is_undone_before_what_was_asked_for_meanwhile():
+    settings = killcord.Settings()
+    cache = Scheduler(ScriptedBackend(memory="recurrent").load(settings, None).info, settings).cache
+    cache.ledger.operations.append(export := Export(0, None))
+    cache.forget_later(9)
+    assert cache.take_operations() == [Forget(9), export]
 
 
 async def test_a_draft_model_that_fails_costs_no_reply_anything():
@@ -243,4 +277,4 @@ async def test_a_draft_model_that_fails_costs_no_reply_anything():
 
     draft = Erring(drafts=True, before_step=fail)
     assert await text(WithDraftModel(ScriptedBackend(drafts=True), draft)) == await text(ScriptedBackend())
-    assert len(draft.steps) > 21
+    assert len(draft.steps) == 7

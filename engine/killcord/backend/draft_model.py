@@ -1,6 +1,6 @@
 """A small model that guesses a large one's tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -20,15 +20,17 @@ class DraftModel(Proposer[Backend, Followed]):
     def observe(self, chunks: Sequence[Chunk]) -> None:
         self._take_in([c for c in chunks if c.is_followed and c.start == self._of(c.sequence_id).held])
 
-    def propose(self, inquiries: Sequence[Inquiry]) -> list[Proposal]:
+    def propose(self, inquiries: Sequence[Inquiry], must_stop: Callable[[], bool]) -> list[Proposal]:
         caught_up = self._catch_up(inquiries)
+        while not must_stop() and self._catch_up([inquiry for inquiry in inquiries if inquiry.is_patient]):
+            pass
         proposals = {
             inquiry.sequence_id: Proposal([], [], self._of(inquiry.sequence_id).held, caught_up)
             for inquiry in inquiries
         }
         chunks = self._first_chunks(inquiries)
-        if chunks and not self.is_interrupted:
-            self._guess(chunks, {inquiry.sequence_id: inquiry for inquiry in inquiries}, proposals)
+        if chunks and not must_stop():
+            self._guess(chunks, {inquiry.sequence_id: inquiry for inquiry in inquiries}, proposals, must_stop)
         return list(proposals.values())
 
     def _catch_up(self, inquiries: Sequence[Inquiry]) -> bool:
@@ -55,7 +57,11 @@ class DraftModel(Proposer[Backend, Followed]):
         return chunks
 
     def _guess(
-        self, first: list[Chunk], inquiries: dict[int, Inquiry], proposals: dict[int, Proposal]
+        self,
+        first: list[Chunk],
+        inquiries: dict[int, Inquiry],
+        proposals: dict[int, Proposal],
+        must_stop: Callable[[], bool],
     ) -> None:
         chunks, rows = first, self.backend.step(first)  # If it is interrupted, there is nothing to take back.
         try:
@@ -69,7 +75,7 @@ class DraftModel(Proposer[Backend, Followed]):
                     )
                     if extend(proposals[its_id], inquiries[its_id], row)
                 ]
-                if not chunks or self.is_interrupted:
+                if not chunks or must_stop():
                     break
                 rows = self.backend.step(chunks)
         finally:

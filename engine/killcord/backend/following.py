@@ -3,7 +3,7 @@
 import logging
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
@@ -36,7 +36,7 @@ class Followed:
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
+class ProposersPart:
     """The proposer's share of saved cells or of a state."""
 
     start: int = 0
@@ -58,7 +58,7 @@ class Proposer(ABC, Generic[_Backend, _Followed]):
         self.backend = backend
         self.vocabulary = min(vocabulary, backend.tokenizer.size)
         self.cost = cost
-        self.is_interrupted = False
+        self.has_states = backend.info.needs_checkpoints
         self._sequences: dict[int, _Followed] = {}
 
     @abstractmethod
@@ -66,17 +66,17 @@ class Proposer(ABC, Generic[_Backend, _Followed]):
         """The model has just computed these."""
 
     @abstractmethod
-    def propose(self, inquiries: Sequence[Inquiry]) -> list[Proposal]: ...
+    def propose(self, inquiries: Sequence[Inquiry], must_stop: Callable[[], bool]) -> list[Proposal]: ...
 
     @abstractmethod
     def _start(self, first: int, held: int, source: _Followed | None) -> _Followed: ...
 
-    def fork(self, source: int, target: int, length: int, state: Part | None) -> None:
+    def fork(self, source: int, target: int, length: int, state: ProposersPart | None) -> None:
         """`state` is None if the model needs none, and empty if the target is only to keep cells."""
         if not (followed := self._sequences.get(source)) or min(length, followed.held) <= followed.first:
             return
         held, saved = min(length, followed.held), None
-        if self.backend.info.needs_checkpoints:
+        if self.has_states:
             if state and state.data and state.end <= held:
                 held, saved = state.end, state.data
             elif state is None and followed.has_state and held == followed.held:
@@ -85,32 +85,36 @@ class Proposer(ABC, Generic[_Backend, _Followed]):
                 return
         self.backend.fork(source, target, held, saved)
         forked = self._sequences[target] = self._start(followed.first, held, followed)
-        forked.has_state = bool(saved) or not self.backend.info.needs_checkpoints
+        forked.has_state = bool(saved) or not self.has_states
 
-    def save(self, sequence_id: int) -> Part:
+    def save(self, sequence_id: int) -> ProposersPart:
         followed = self._sequences.get(sequence_id)
-        if self.backend.info.needs_checkpoints and followed and followed.held and followed.has_state:
-            return Part(0, followed.held, self.backend.save(sequence_id))
-        return Part()
+        if self.has_states and followed and followed.held and followed.has_state:
+            return ProposersPart(0, followed.held, self.backend.save(sequence_id))
+        return ProposersPart()
 
-    def restore(self, sequence_id: int, state: Part) -> None:
+    def restore(self, sequence_id: int, state: ProposersPart) -> None:
         if state.data and (followed := self._sequences.get(sequence_id)) and followed.held == state.end:
             self.backend.restore(sequence_id, state.data)
             followed.has_state = True
 
-    def export_cells(self, sequence_id: int, start: int, end: int) -> Part:
+    def export_cells(self, sequence_id: int, start: int, end: int) -> ProposersPart:
         followed = self._sequences.get(sequence_id)
-        if not followed or (followed.has_state and self.backend.info.needs_checkpoints):
-            return Part()
+        if not followed or (followed.has_state and self.has_states):
+            return ProposersPart()
         start, end = max(start, followed.first), min(end, followed.held)
-        return Part(start, end, self.backend.export_cells(sequence_id, start, end)) if start < end else Part()
+        return (
+            ProposersPart(start, end, self.backend.export_cells(sequence_id, start, end))
+            if start < end
+            else ProposersPart()
+        )
 
-    def import_cells(self, sequence_id: int, cells: Part, end: int) -> None:
+    def import_cells(self, sequence_id: int, cells: ProposersPart, end: int) -> None:
         followed = self._sequences.get(sequence_id) or self._start(0, 0, None)
         if followed.held == cells.start < (end := min(end, cells.end)):
             self.backend.import_cells(sequence_id, cells.data, end)
             followed = self._sequences[sequence_id] = self._start(followed.first, end, None)
-            followed.has_state = not self.backend.info.needs_checkpoints
+            followed.has_state = not self.has_states
 
     def forget(self, sequence_id: int) -> None:
         if self._sequences.pop(sequence_id, None):
@@ -153,22 +157,23 @@ class ProposingBackend:
             self._proposer.observe(chunks)
         return rows
 
-    def propose(self, inquiries: Sequence[Inquiry]) -> list[Proposal]:
+    def propose(self, inquiries: Sequence[Inquiry], must_stop: Callable[[], bool]) -> list[Proposal]:
         with self._expendable():
-            return self._proposer.propose(inquiries)
-        return [Proposal([], [], 0) for _ in inquiries]
+            return self._proposer.propose(inquiries, must_stop)
+        return [Proposal([], [], None) for _ in inquiries]
 
     def fork(self, source: int, target: int, length: int, state: bytes | None) -> None:
-        own, part = _split(state) if state else (None, Part())
+        own, part = self._split_state(state) if state else (None, ProposersPart())
         self._model.fork(source, target, length, own)
         with self._expendable():
             self._proposer.fork(source, target, length, part if self.info.needs_checkpoints else None)
 
     def save(self, sequence_id: int) -> bytes:
-        return _joined(self._model.save(sequence_id), self._proposer.save(sequence_id))
+        own = self._model.save(sequence_id)
+        return _joined(own, self._proposer.save(sequence_id)) if self._proposer.has_states else own
 
     def restore(self, sequence_id: int, state: bytes) -> None:
-        own, part = _split(state)
+        own, part = self._split_state(state)
         self._model.restore(sequence_id, own)
         with self._expendable():
             self._proposer.restore(sequence_id, part)
@@ -202,13 +207,16 @@ class ProposingBackend:
 
     def set_interrupt(self, interrupt: bool) -> None:
         self._model.set_interrupt(interrupt)
-        self._proposer.is_interrupted = interrupt
         if self._proposer.backend.info.interruptible:
             self._proposer.backend.set_interrupt(interrupt)
 
     def close(self) -> None:
         self._proposer.backend.close()
         self._model.close()
+
+    def _split_state(self, state: bytes) -> tuple[bytes, ProposersPart]:
+        """A state can be hundreds of megabytes, so it gets no trailer for a proposer that has none."""
+        return _split(state) if self._proposer.has_states else (state, ProposersPart())
 
     @contextmanager
     def _expendable(self) -> Iterator[None]:
@@ -222,10 +230,10 @@ class ProposingBackend:
             self._proposer.clear()
 
 
-def _joined(own: bytes, part: Part) -> bytes:
+def _joined(own: bytes, part: ProposersPart) -> bytes:
     return b"".join([own, part.data, _TRAILER.pack(part.start, part.end, len(part.data))])
 
 
-def _split(data: bytes) -> tuple[bytes, Part]:
+def _split(data: bytes) -> tuple[bytes, ProposersPart]:
     start, end, size = _TRAILER.unpack_from(data, until := len(data) - _TRAILER.size)
-    return data[: until - size], Part(start, end, data[until - size : until])
+    return data[: until - size], ProposersPart(start, end, data[until - size : until])

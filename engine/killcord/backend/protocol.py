@@ -1,12 +1,13 @@
 """The contract between the engine and a model. tests/test_backend_contract.py holds backends to it."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
+from killcord.values.memory_plan import MemoryPlan
 from killcord.values.observer import Report
 from killcord.values.sequence import Tokens
 from killcord.values.settings import Settings
@@ -82,6 +83,7 @@ class BackendInfo:
     trained_ctx: int
     kv_tokens: int
     max_batch: int
+    slots: int
     sequence_ids: int
     can_fork: bool
     interruptible: bool  # a step can be given up half-way, and leaves no trace
@@ -91,6 +93,8 @@ class BackendInfo:
     spare_bytes: int  # of the machine's memory, with the model loaded
     chat_template: str | None
     guessed_token_seconds: float  # what a prompt token costs, until steps have been timed
+    plan: MemoryPlan | None = None
+    state_bytes: int = 0  # of one checkpoint
     can_export: bool = False  # its memory can be copied out and back
     tile: int = 1  # in smaller batches, attention takes a slower way
     embedding: Embedding | None = None
@@ -123,6 +127,7 @@ class Inquiry(NamedTuple):
     tokens: Tokens
     most: int
     least_probability: float  # of a token after which more are wanted
+    is_patient: bool = False  # the proposer catches up however far it is behind
 
 
 class Proposal(NamedTuple):
@@ -130,7 +135,7 @@ class Proposal(NamedTuple):
 
     tokens: list[int]
     probabilities: list[float]
-    reached: int  # how many of the sequence's tokens the proposer has taken in
+    reached: int | None  # how many of the sequence's tokens the proposer has taken in; None if it cannot
     caught_up: bool = False  # which took time
 
 
@@ -172,7 +177,7 @@ class Backend(Protocol):
         """As `step`, for at most one output a chunk, but with only the `SHORTLIST` largest logits of each,
         in no order. Changing between the two is slow."""
 
-    def propose(self, inquiries: Sequence[Inquiry]) -> list[Proposal]:
+    def propose(self, inquiries: Sequence[Inquiry], must_stop: Callable[[], bool]) -> list[Proposal]:
         """Only for a model with a `proposer`. It changes nothing that a step depends on."""
 
     def fork(self, source: int, target: int, length: int, state: bytes | None) -> None:

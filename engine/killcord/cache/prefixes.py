@@ -27,6 +27,10 @@ from killcord.values.settings import Settings
 from killcord.values.status import CacheStatus
 
 _MOST_BYTES = 8 * 2**30
+_LEAST_STEP = 256
+# Of checkpoints, on average. A large dense model's cell has about as many, and is copied in far less time
+# than its token is computed in.
+_CHECKPOINT_BYTES_A_TOKEN = 2**18
 _WORTH_REUSING = 64  # a known prefix this long that is computed from its start is a full recomputation
 
 
@@ -44,6 +48,9 @@ class PrefixCache:
         self.budget = min(model.spare_bytes // 4, _MOST_BYTES) if budget is None else budget
         self.counts = Counter[str]()
         self._settings = settings
+        self._step = settings.checkpoint_step or max(
+            _LEAST_STEP, model.state_bytes // _CHECKPOINT_BYTES_A_TOKEN
+        )
         self._forecast = forecast
         self._disk = disk
         self._has_tiers = model.can_export and self.budget > 0
@@ -60,9 +67,10 @@ class PrefixCache:
         self.ledger = Ledger(self.model.kv_tokens, self.model.sequence_ids)
         self.checkpoints = None
         if self.model.needs_checkpoints and self.model.can_fork:
-            self.checkpoints = Checkpoints(self.tree, self._settings.checkpoint_step, self.counts)
+            self.checkpoints = Checkpoints(self.tree, self._step, self.counts)
         self.idle = IdleEntries(self.tree, self.ledger, self.checkpoints, self._before_cut)
         self._saving = Saving(self.tiers, self.ledger, self.checkpoints)
+        self._undoing: list[Operation] = []
         self._entries: dict[Sequence, Entry] = {}
         self._running: dict[Entry, Sequence] = {}
         self._restores: dict[Sequence, deque[Import]] = {}
@@ -152,7 +160,7 @@ class PrefixCache:
         if match.stored:
             self._restores[sequence] = match.stored.operations(entry.sequence_id)
 
-        report, branched = explain(match, sequence.prompt, self._settings.checkpoint_step)
+        report, branched = explain(match, sequence.prompt, self._step)
         if sequence.state == "waiting":
             is_lost = not match.length and match.known >= _WORTH_REUSING
             self.counts.update(cached_tokens=match.length, full_recomputations=is_lost)
@@ -219,7 +227,7 @@ class PrefixCache:
     def take_back(self, sequence: Sequence, mark: int | None) -> None:
         """The backend holds wrong guesses beyond what the sequence has computed."""
         place = self.id_of(sequence), sequence.computed
-        self.ledger.operations.append(Cut(*place) if mark is None else Rewind(*place, mark))
+        self._undoing.append(Cut(*place) if mark is None else Rewind(*place, mark))
 
     def advance(self, sequence: Sequence) -> None:
         """Catch up with what the sequence has computed."""
@@ -262,12 +270,13 @@ class PrefixCache:
             self.tiers.forget(namespace)
 
     def take_operations(self) -> list[Operation]:
-        operations, self.ledger.operations = self.ledger.operations, []
+        """The last step is undone first. An export, asked for meanwhile, would overwrite its mark."""
+        operations, self._undoing, self.ledger.operations = self._undoing + self.ledger.operations, [], []
         return operations
 
     def forget_later(self, sequence_id: int) -> None:
         """For an id that is not the cache's own. Its cells come free before any others are needed."""
-        self.ledger.operations.append(Forget(sequence_id))
+        self._undoing.append(Forget(sequence_id))
 
     def saved(self, what: Checkpoint | Block, data: bytes) -> None:
         if isinstance(what, Block):

@@ -60,10 +60,10 @@ class Drafts:
 
 
 @dataclass(slots=True)
-class _Record:
+class _Track:
     lookup: Lookup
     odds: Odds
-    followed: int  # how far the proposer is thought to have got
+    followed: int | None  # how far the proposer is thought to have got; None once it has had no room
 
 
 class Drafter:
@@ -75,7 +75,7 @@ class Drafter:
         self._traits = traits
         self._guessed, self._measured = GuessedCosts(traits), MeasuredCosts(traits)
         self._general = Odds(prior_misses=0.5)
-        self._records = WeakKeyDictionary[Sequence, _Record]()
+        self._records = WeakKeyDictionary[Sequence, _Track]()
 
     def choose(self, ready: abc.Collection[Sequence], streams: Streams, tokens: int) -> Drafts | None:
         """For those of a step's streams that are `ready` to sample. A crowd fills a batch by itself."""
@@ -101,7 +101,7 @@ class Drafter:
 
     def is_followed(self, prompt: Sequence) -> bool:
         """Whether the proposer is likely to be asked about its reply, and so should compute it too."""
-        if not (source := self._traits.proposer):
+        if not (prompt.may_draft and (source := self._traits.proposer)):
             return False
         drafts = Drafts(Streams(1, prompt.length), 1, {prompt: self._to_propose(prompt, source)})
         return bool(self._size(drafts, even_unmeasured=True).lengths)
@@ -119,7 +119,8 @@ class Drafter:
         for sequence, guess in drafts.guesses.items():
             if proposal := proposals.get(sequence):
                 record = self._record(sequence)
-                record.followed = proposal.reached
+                is_current = sequence.seeded and proposal.reached is not None  # since it was waited for
+                record.followed = sequence.length if is_current else proposal.reached
                 kinds = (proposed_kind(guess.source, probability) for probability in proposal.probabilities)
                 guess = Guess(guess.source, np.array(proposal.tokens, np.int32)).rated(kinds, record.odds)
                 drafts.guesses[sequence] = guess
@@ -151,16 +152,17 @@ class Drafter:
         rollback = self._traits.rollback
         return rollback is not None and (streams.number > 1 or tokens > rollback + 1)
 
-    def _record(self, sequence: Sequence) -> _Record:
+    def _record(self, sequence: Sequence) -> _Track:
         if (record := self._records.get(sequence)) is None:
             lookup = Lookup(sequence, b"" if sequence.seeded else self.history.of(sequence.namespace))
             odds = Odds(None if sequence.seeded else self._general)
-            record = self._records[sequence] = _Record(lookup, odds, sequence.prompt_length)
+            record = self._records[sequence] = _Track(lookup, odds, sequence.prompt_length)
         return record
 
     def _to_propose(self, sequence: Sequence, source: DraftSource) -> Guess:
-        kinds = repeat(proposed_kind(source), max(0, min(LONGEST_PROPOSAL, sequence.room - 1)))
-        return Guess(source, NO_TOKENS).rated(kinds, self._record(sequence).odds)
+        record = self._record(sequence)
+        most = 0 if record.followed is None else min(LONGEST_PROPOSAL, sequence.room - 1)
+        return Guess(source, NO_TOKENS).rated(repeat(proposed_kind(source), most), record.odds)
 
     def _size(self, drafts: Drafts, *, even_unmeasured: bool = False) -> Drafts:
         """Gives them the lengths that gain most, if any gain more than they do now."""
@@ -197,7 +199,7 @@ class Drafter:
                 cost += risk * (costs.slowdown(streams, streams.number + again) - 1)
             if not len(guess.tokens):
                 rounds = max(rounds, length)
-                behind = max(1, sequence.length - self._record(sequence).followed)
+                behind = max(1, sequence.length - (self._record(sequence).followed or 0))
                 horizon = min(sequence.room, max(_LEAST_HORIZON, sequence.generated))
                 cost += costs.proposing() * (costs.slowdown(Streams(1, 0), behind) - 1) / horizon
         return cost + rounds * costs.proposing()

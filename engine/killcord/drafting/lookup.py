@@ -25,7 +25,7 @@ _REVISED_TOKENS = 4096
 
 
 @dataclass(eq=False)
-class _Text:
+class _Corpus:
     source: DraftSource
     data: bytes | bytearray
     revisions: Collection[int] = ()  # where a change that the reply has made once is made again
@@ -34,16 +34,16 @@ class _Text:
         self.tokens = np.frombuffer(self.data, np.int32)
 
 
-class _Place(NamedTuple):
+class _Cursor(NamedTuple):
     """The sequence's next token is expected `at` this index. `trust` is about how many before it agree."""
 
     trust: int
-    text: _Text
+    text: _Corpus
     at: int
 
 
 class _Miss(NamedTuple):
-    place: _Place
+    place: _Cursor
     length: int  # of the sequence before the token that differed
 
 
@@ -51,11 +51,11 @@ class Lookup:
     """Follows one sequence through the texts that it may be copying."""
 
     def __init__(self, sequence: Sequence, history: bytes) -> None:
-        self._own = _Text("context", sequence.token_bytes)
-        prediction = _Text("prediction", sequence.prediction.tobytes())
-        self._texts = [text for text in (self._own, _Text("history", history), prediction) if text.data]
+        self._own = _Corpus("context", sequence.token_bytes)
+        prediction = _Corpus("prediction", sequence.prediction.tobytes())
+        self._texts = [text for text in (self._own, _Corpus("history", history), prediction) if text.data]
         self._seen = sequence.prompt_length
-        self._places = [_Place(2 * _COPYING, prediction, 0)] if prediction.data else []
+        self._places = [_Cursor(2 * _COPYING, prediction, 0)] if prediction.data else []
         self._misses: list[_Miss] = []
         self._changed = set[int]()  # tokens that a copy had others in place of
 
@@ -72,7 +72,7 @@ class Lookup:
         witness = its_tokens if len(best) == 2 and 2 * second.trust >= place.trust else tokens[:0]
         return place.text.source, tokens, self._kinds(place, tokens, witness)
 
-    def _kinds(self, place: _Place, tokens: Tokens, witness: Tokens) -> Iterator[Kind]:
+    def _kinds(self, place: _Cursor, tokens: Tokens, witness: Tokens) -> Iterator[Kind]:
         """Where a second place goes on differently, the text is likely to vary."""
         agreed = common_length(tokens, witness)
         for index, token in enumerate(tokens.tolist()):
@@ -83,7 +83,7 @@ class Lookup:
                 support = "doubted"
             yield lookup_kind(place.text.source, place.trust + index, support)
 
-    def _ahead(self, sequence: Sequence, place: _Place, most: int) -> Tokens:
+    def _ahead(self, sequence: Sequence, place: _Cursor, most: int) -> Tokens:
         if place.text is self._own:  # Where the guess runs into itself, it repeats.
             tokens = sequence.tokens[place.at : place.at + most]
             return np.resize(tokens, most) if len(tokens) < most else tokens
@@ -94,7 +94,7 @@ class Lookup:
         new, places, self._places = sequence.tokens[self._seen :], self._places, []
         for index, (trust, text, at) in enumerate(places):
             agreed = common_length(text.tokens[at : at + len(new)], new)
-            place = _Place(trust + agreed, text, at + agreed)
+            place = _Cursor(trust + agreed, text, at + agreed)
             if agreed == len(new):
                 self._places.append(place)
             elif place.trust >= _COPYING:
@@ -106,7 +106,7 @@ class Lookup:
             recent = [miss for miss in self._misses if sequence.length - miss.length <= _LONGEST_CHANGE]
             self._misses = sorted(recent, key=attrgetter("place.trust"), reverse=True)[:_MOST_FOLLOWED]
 
-    def _resumed(self, sequence: Sequence) -> Iterator[_Place]:
+    def _resumed(self, sequence: Sequence) -> Iterator[_Cursor]:
         """After a changed word, a token or two tell that the copy goes on."""
         for miss in list(self._misses):
             (trust, text, at), since = miss.place, sequence.tokens[miss.length :]
@@ -115,13 +115,13 @@ class Lookup:
                 found = text.data.find(since[-count:].tobytes(), at * _TOKEN_BYTES, end)
                 if found >= 0 and not found % _TOKEN_BYTES:
                     earned = min(trust, _MATCHES[-1]) // (1 if count == 2 else 2)
-                    yield (place := _Place(earned, text, found // _TOKEN_BYTES + count))
+                    yield (place := _Cursor(earned, text, found // _TOKEN_BYTES + count))
                     if count == 2 and text.source != "history":
                         self._misses.remove(miss)
                         yield from self._revised(sequence, place, text.tokens[at : place.at], since)
                     break
 
-    def _revised(self, sequence: Sequence, place: _Place, old: Tokens, new: Tokens) -> Iterator[_Place]:
+    def _revised(self, sequence: Sequence, place: _Cursor, old: Tokens, new: Tokens) -> Iterator[_Cursor]:
         """The rest of the text, if it has the same words again, with them changed in the same way."""
         unchanged = min(common_length(old[::-1], new[::-1]), len(old) - 1, len(new) - 1)
         old, new = old[: len(old) - unchanged], new[: len(new) - unchanged]
@@ -137,10 +137,10 @@ class Lookup:
                 parts += [rest[end:start], new]
                 end = start + len(old)
         if parts:
-            text = _Text(place.text.source, np.concatenate([*parts, rest[end:]]).tobytes(), revisions)
-            yield _Place(place.trust + 1, text, 0)
+            text = _Corpus(place.text.source, np.concatenate([*parts, rest[end:]]).tobytes(), revisions)
+            yield _Cursor(place.trust + 1, text, 0)
 
-    def _searched(self, sequence: Sequence) -> Iterator[_Place]:
+    def _searched(self, sequence: Sequence) -> Iterator[_Cursor]:
         """The latest two places of the longest match in each text."""
         for text in self._texts:
             end, longest = self._end(sequence, text) * _TOKEN_BYTES, None
@@ -154,13 +154,13 @@ class Lookup:
                 count, wanted, found = longest
                 for start in (found, text.data.rfind(wanted, 0, end - _TOKEN_BYTES)):
                     if start >= 0 and not start % _TOKEN_BYTES:
-                        yield _Place(count, text, start // _TOKEN_BYTES + count)
+                        yield _Cursor(count, text, start // _TOKEN_BYTES + count)
 
-    def _end(self, sequence: Sequence, text: _Text) -> int:
+    def _end(self, sequence: Sequence, text: _Corpus) -> int:
         """A match must have a token after it."""
         return (sequence.length if text is self._own else len(text.tokens)) - 1
 
 
-def _rank(place: _Place) -> tuple[int, int, int]:
+def _rank(place: _Cursor) -> tuple[int, int, int]:
     """Of equally good places, the caller's prediction leads, and then the latest."""
     return place.trust, ("context", "history", "prediction").index(place.text.source), place.at

@@ -72,14 +72,12 @@ class Prompter:
         else:
             constraint = Constraint(request.output) if request.output else None
         spellings = self._spellings if constraint or expected else {}
-        return Prepared(prompt, constraint, limit, expected, spellings, self._prediction(request, ctx))
+        return Prepared(prompt, constraint, limit, expected, spellings)
 
-    def _prediction(self, request: Request, ctx: int) -> Tokens:
+    def prediction(self, text: str, ctx: int) -> Tokens:
         """It is plain text. What no reply could reach is left out."""
-        if not request.prediction:
-            return NO_TOKENS
         ids: list[int] = []
-        for _, more in stretches(self._tokenizer, request.prediction, "marker"):
+        for _, more in stretches(self._tokenizer, text, "marker"):
             ids += more
             if len(ids) >= 2 * ctx:
                 break

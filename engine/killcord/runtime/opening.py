@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
 import trio
 
@@ -22,10 +22,14 @@ from killcord.runtime.preparer import Preparer
 from killcord.runtime.runtime import Runtime
 from killcord.runtime.worker import Worker
 from killcord.scheduling.scheduler import Scheduler
+from killcord.values.memory_plan import MemoryPlan
 from killcord.values.observer import Observer, Progress, Report
 from killcord.values.requests import Sampling
-from killcord.values.settings import DEFAULT_TOKENS, Settings
+from killcord.values.settings import Settings
 from killcord.values.status import EngineInfo
+
+if TYPE_CHECKING:
+    from killcord.backend.llama.loader import LlamaLoader
 
 logger = logging.getLogger("killcord")
 
@@ -84,7 +88,12 @@ async def fetch_model(
     return await run_slow(partial(find_model, model, quantizer=quantize, with_head=with_head), on_progress)
 
 
-def _llama(model: str | os.PathLike[str] | LocalModel) -> Loader:
+async def plan_model(model: str | os.PathLike[str] | LocalModel, settings: Settings) -> MemoryPlan:
+    """Where `open_engine` would put it now. No weights are read."""
+    return await run_slow(partial(_llama(model).plan, settings), settings.on_progress)
+
+
+def _llama(model: str | os.PathLike[str] | LocalModel) -> "LlamaLoader":
     # Imported here, so that `import killcord` and scripted tests do not load the native library.
     from killcord.backend.llama.loader import LlamaLoader
 
@@ -106,7 +115,7 @@ def _load(loader: Loader, settings: Settings, report: Report) -> tuple[Backend, 
 
 def _start(backend: Backend, disk: DiskTier | None, settings: Settings) -> Runtime:
     model = backend.info
-    ctx = min(settings.ctx or DEFAULT_TOKENS, model.trained_ctx, model.kv_tokens)
+    ctx = min(settings.ctx or model.trained_ctx, model.trained_ctx, model.kv_tokens)
     if settings.ctx and ctx < settings.ctx:
         logger.warning("ctx is %d, not %d: the model was trained on no more.", ctx, settings.ctx)
     scheduler = Scheduler(model, settings, disk)
@@ -115,7 +124,7 @@ def _start(backend: Backend, disk: DiskTier | None, settings: Settings) -> Runti
     info = EngineInfo(
         model=model.name,
         description=model.description,
-        slots=settings.slots,
+        slots=model.slots,
         queue=settings.queue,
         ctx=ctx,
         kv_tokens=model.kv_tokens,
@@ -127,6 +136,7 @@ def _start(backend: Backend, disk: DiskTier | None, settings: Settings) -> Runti
         sampling=Sampling(**own_sampling),
         opening_tokens=tuple(opening),
         closing_tokens=tuple(closing),
+        plan=model.plan,
     )
     prompter = Prompter(backend.tokenizer, settings.chat_template or model.chat_template, model.embedding)
     vocabulary = Vocabulary(backend.tokenizer, prompter.reply_markers, model.suppressed_tokens)

@@ -3,8 +3,9 @@
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import datetime
-from functools import partial
+from functools import cache, partial
 from typing import TypeVar
 
 import trio
@@ -40,9 +41,12 @@ class Preparer:
         self, requests: Sequence[Request], ctx: int, owner: str
     ) -> list[tuple[Prepared, Lease | None]]:
         pickles: dict[bytes, bytes] = {}  # the requests of a group often share one constraint
+        prediction = cache(partial(self._prompter.prediction, ctx=ctx))  # and one prediction
 
         def one(index: int, request: Request) -> tuple[Prepared, bytes]:
             prepared = self._prompter.prepare_input(request, index, ctx, datetime.now())
+            if request.prediction:
+                prepared = replace(prepared, prediction=prediction(request.prediction))
             pickled = pickle.dumps(prepared.constraint) if prepared.constraint else b""
             return prepared, pickles.setdefault(pickled, pickled)
 

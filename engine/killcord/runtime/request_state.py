@@ -99,6 +99,7 @@ class RequestState:
             repeatable=seeded or sampling.temperature == 0,
             seeded=seeded,
             shortlist_suffices=not (guide or prepared.reasoning_limit) and sampler.shortlist_suffices,
+            may_draft=not (seeded and guide),  # When a grammar answers would decide what is computed again.
             prediction=prepared.prediction,
         )
         assembler = Assembler(request, prepared, secrets.token_hex(12), choice, tokenizer, sequence)

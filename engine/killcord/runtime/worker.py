@@ -37,6 +37,10 @@ class _Step:
     jobs: list[Job]
     started_at: float
 
+    @property
+    def is_unwanted(self) -> bool:
+        return all(job.submission.cancelled_at for job in self.jobs)
+
 
 class Worker:
     """Public methods are for the trio thread. The lock is never held while the backend computes."""
@@ -86,8 +90,7 @@ class Worker:
             for job in waiting:
                 self._remove(job, "cancelled")
             # An interrupt hits the whole batch, so it is only for a step that nobody waits for.
-            unwanted = self._step and all(job.submission.cancelled_at for job in self._step.jobs)
-            if unwanted and self._backend.info.interruptible:
+            if self._step and self._step.is_unwanted and self._backend.info.interruptible:
                 self._backend.set_interrupt(True)
             self._lock.notify()
             return waiting
@@ -251,9 +254,7 @@ class Worker:
         plan, backend, began = step.plan, self._backend, time.monotonic()
         try:
             if plan.inquiries:
-                proposals = backend.propose(list(plan.inquiries.values()))
-                with self._lock:
-                    self._scheduler.take_proposals(plan, proposals, time.monotonic() - began)
+                self._propose(step)
                 began = time.monotonic()
             rows = backend.shortlist(plan.chunks) if plan.shortlists else Rows(backend.step(plan.chunks))
         except StepInterrupted:
@@ -275,6 +276,19 @@ class Worker:
             self._counts.update(steps=1, prompt_tokens=plan.load.prompt_tokens)
             for job, update in updates.items():
                 self._pass_on(job, update)
+
+    def _propose(self, step: _Step) -> None:
+        """A newcomer is not kept waiting for guesses either."""
+        began, admission = time.monotonic(), self._scheduler.admission
+        waiting = len(admission.waiting)
+        proposals = self._backend.propose(
+            list(step.plan.inquiries.values()),
+            lambda: bool(self._ended) or step.is_unwanted or len(admission.waiting) > waiting,
+        )
+        if self._ended or step.is_unwanted:
+            raise StepInterrupted
+        with self._lock:
+            self._scheduler.take_proposals(step.plan, proposals, time.monotonic() - began)
 
     def _decode(self, step: _Step, rows: Rows, patience: float) -> Decodings:
         outputs = [chunk.outputs for chunk in step.plan.work.values()]
@@ -321,7 +335,9 @@ class Worker:
 
     def _refill(self, submission: Submission) -> None:
         while (
-            submission.backlog and len(submission.jobs) < self._settings.slots and not submission.cancelled_at
+            submission.backlog
+            and len(submission.jobs) < self._backend.info.slots
+            and not submission.cancelled_at
         ):
             request, choice = submission.backlog.popleft()
             try:

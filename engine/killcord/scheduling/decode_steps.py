@@ -41,7 +41,9 @@ class Shortlisting:
 
     def wanted_for(self, sampled: Collection[Sequence]) -> bool:
         """To be asked once for each step, with the sequences that it is to give a token."""
-        if not (self._possible and all(sequence.shortlist_suffices for sequence in sampled)):
+        # A seeded sequence's drafts must not depend on whether a crowd has just left.
+        needs_rows = any(not s.shortlist_suffices or (s.seeded and len(sampled) < CROWD) for s in sampled)
+        if needs_rows or not self._possible:
             self._on, self._steps_in_vain = False, 0
         elif self._on == (len(sampled) >= CROWD):
             self._steps_in_vain = 0

@@ -52,7 +52,7 @@ class Scheduler:
     def __init__(self, model: BackendInfo, settings: Settings, disk: Disk | None = None) -> None:
         self._budget = Budget(model, settings.step_seconds)
         self.cache = PrefixCache(model, settings, self._budget.cost.prompt_seconds, disk)
-        self.admission = Admission(settings.slots, self.cache)
+        self.admission = Admission(settings.slots or model.slots, self.cache)
         self._model = model
         self._step_seconds = settings.step_seconds
         self._drafter = Drafter(model.drafts) if model.drafts and settings.drafts else None
@@ -181,7 +181,7 @@ class Scheduler:
 
     def _add_drafts(self, plan: Plan, drafter: Drafter, traits: DraftTraits) -> None:
         streams = Streams(len(plan.work), sum(sequence.length for sequence in plan.work) // len(plan.work))
-        ready = [s for s, chunk in plan.work.items() if chunk.outputs and not s.has_draft]
+        ready = [s for s, chunk in plan.work.items() if chunk.outputs and s.may_draft and not s.has_draft]
         drafts = drafter.choose(ready, streams, plan.load.streams)
         if not drafts or (
             drafts.lengths and not self.cache.fits(self.admission.running, spare=drafts.lengths.total())
@@ -200,6 +200,7 @@ class Scheduler:
                 sequence.tokens,
                 drafts.lengths[sequence],
                 least,
+                is_patient=sequence.seeded and len(self.admission.running) == 1,
             )
 
     def _write_draft(self, plan: Plan, drafts: Drafts, sequence: Sequence, mark: int | None) -> None:

@@ -35,6 +35,7 @@ class ScriptedMemory:
         self._ids = ids
         self._owners = np.zeros(cells, np.int16)
         self.lines: dict[int, _Line] = {}
+        self._marks = set[int]()
         self._last_step: dict[int, tuple[int, int]] = {}  # where each chunk began, and how many there were
 
     @property
@@ -92,11 +93,13 @@ class ScriptedMemory:
         self.lines[sequence_id].state = _STATE.unpack_from(state)
 
     def export_cells(self, sequence_id: int, start: int, end: int) -> bytes:
+        self._check_no_marks()
         if len(tokens := self._line(sequence_id).tokens) < end:
             raise RuntimeError(f"sequence {sequence_id} does not reach {end}")
         return np.append(np.int32(start), tokens[start:end]).tobytes()
 
     def import_cells(self, sequence_id: int, cells: bytes, end: int) -> None:
+        self._check_no_marks()
         start, *tokens = np.frombuffer(cells, np.int32)
         if start != len(self._line(sequence_id).tokens) or self.cells_used + len(tokens) > len(self._owners):
             raise RuntimeError(f"sequence {sequence_id} cannot take {len(tokens)} cells at {start}")
@@ -117,18 +120,26 @@ class ScriptedMemory:
     def mark(self, sequence_id: int, mark: int) -> None:
         if mark in self.lines:
             raise RuntimeError(f"mark {mark} is in use")
-        line = self._line(sequence_id)
-        self.lines[mark] = replace(line)
-        self._owners[line.cells] += 1
+        self._marks.add(mark)
+        self._copy(sequence_id, mark)
 
     def rewind(self, sequence_id: int, length: int, mark: int) -> None:
         if len(self.lines[mark].tokens) != length:
             raise RuntimeError(f"mark {mark} is not at {length}")
         self.forget(sequence_id)
-        self.mark(mark, sequence_id)
+        self._copy(mark, sequence_id)
 
     def forget(self, sequence_id: int) -> None:
+        self._marks.discard(sequence_id)
         self._owners[self.lines.pop(sequence_id, _Line()).cells] -= 1
+
+    def _copy(self, source: int, target: int) -> None:
+        line = self.lines[target] = replace(self._line(source))
+        self._owners[line.cells] += 1
+
+    def _check_no_marks(self) -> None:
+        if self._marks:
+            raise RuntimeError("cells are copied through an id that may hold a mark")
 
     def _error_of(self, line: _Line) -> int:
         """A state that is right is the hash of all the tokens."""

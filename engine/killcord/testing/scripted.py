@@ -23,7 +23,7 @@ from killcord.backend.protocol import (
 from killcord.testing.memory import ROLLBACK, WINDOW, MemoryKind, ScriptedMemory
 from killcord.testing.vocabulary import CHATML, ScriptedTokenizer
 from killcord.values.observer import Report
-from killcord.values.settings import DEFAULT_TOKENS, MAX_SEQUENCES, Settings
+from killcord.values.settings import AGENT_TOKENS, DEFAULT_SLOTS, MAX_SEQUENCES, Settings
 
 Script = str | Sequence[str | bytes]
 
@@ -65,7 +65,7 @@ class ScriptedBackend:
         before_step: Callable[[Step], None] | None = None,
         interruptible: bool = False,
         drafts: bool = False,
-        trained_ctx: int = DEFAULT_TOKENS,
+        trained_ctx: int = AGENT_TOKENS,
         chat_template: str | None = CHATML,
         adds_bos: bool = False,
         dimensions: int | None = None,
@@ -97,15 +97,17 @@ class ScriptedBackend:
         self.closed = False
         if self.reply is not None and not callable(self.reply):
             self._tokens(self.reply)  # so that a grammar knows its pieces
-        ids = max(self._sequence_ids, settings.slots + 1)
+        slots = settings.slots or DEFAULT_SLOTS
+        ids = max(self._sequence_ids, slots + 1)
         rollback = None if self._kind in ("attention", "window") else ROLLBACK
         traits = DraftTraits(64, 0.25, rollback=rollback, mark_ids=range(ids, ids + _MARKS))
         self.info = BackendInfo(
             name="scripted",
             description="a scripted model",
             trained_ctx=512 if self._embedding else self._trained_ctx,
-            kv_tokens=settings.kv_tokens or max(DEFAULT_TOKENS, settings.ctx or 0),
+            kv_tokens=settings.kv_tokens or max(AGENT_TOKENS, settings.ctx or 0),
             max_batch=512,
+            slots=slots,
             sequence_ids=ids,
             can_fork=not self._embedding and self._kind != "unforkable",
             can_export=not self._embedding,
@@ -175,7 +177,7 @@ class ScriptedBackend:
     def rewind(self, sequence_id: int, length: int, mark: int) -> None:
         self.memory.rewind(sequence_id, length, mark)
 
-    def propose(self, inquiries: Sequence[Inquiry]) -> list[Proposal]:
+    def propose(self, inquiries: Sequence[Inquiry], must_stop: Callable[[], bool]) -> list[Proposal]:
         raise RuntimeError("this model has no proposer")
 
     def fork(self, source: int, target: int, length: int, state: bytes | None) -> None:

@@ -70,6 +70,7 @@ class Sequence:
     repeatable: bool = False  # the same request is expected to get the same reply
     seeded: bool = False  # so no batch may be shaped by the clock: that changes how logits round
     shortlist_suffices: bool = False
+    may_draft: bool = True
     prediction: Tokens = field(default_factory=lambda: NO_TOKENS)  # what the caller expects the reply to be
 
     def __post_init__(self) -> None:

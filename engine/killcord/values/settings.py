@@ -3,11 +3,12 @@
 Its `Meta` is its validation. With a description it is also a flag of `killcord serve`, and a variable.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
@@ -18,9 +19,17 @@ from killcord.values.observer import Observer, Progress
 
 KVType = Literal["f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"]
 
+LoadMode = Literal["none", "mmap", "mlock", "mmap+mlock", "dio"]  # in llama.cpp's order
+
 MAX_SEQUENCES = 256  # llama.cpp has no more ids, and the cache needs one to spare
 MAX_TOKENS = 2**24
-DEFAULT_TOKENS = 32_768  # the most that `ctx` and `kv_tokens` choose for themselves
+AGENT_TOKENS = 32_768  # the context that a coding agent needs
+DEFAULT_SLOTS = 16
+
+
+def _meta(description: str, spellings: str = "", **bounds: Any) -> Meta:
+    """The other spellings of its flag are llama-server's."""
+    return Meta(description=description, extra={"spellings": spellings.split()}, **bounds)
 
 
 @dataclass(frozen=True)
@@ -39,27 +48,65 @@ class LocalModel:
 class Settings:
     """`None` lets the engine choose; `Engine.info` tells what it chose."""
 
-    slots: Annotated[int, Meta(ge=1, le=MAX_SEQUENCES - 1, description="Replies that run at once.")] = 16
+    slots: Annotated[
+        int | None,
+        _meta(
+            "Replies that run at once. Default: 16 if they fit.", "-np --parallel", ge=1, le=MAX_SEQUENCES - 1
+        ),
+    ] = None
     queue: Annotated[int, Meta(ge=0, description="Replies that may wait; the next gets 429.")] = 256
     ctx: Annotated[
         int | None,
-        Meta(
-            ge=2, le=MAX_TOKENS, description="The longest request, in tokens. Default: the model's, to 32768."
+        _meta(
+            "The longest request, in tokens. Default: the model's if it fits.",
+            "-c --ctx-size",
+            ge=2,
+            le=MAX_TOKENS,
         ),
     ] = None
     kv_tokens: Annotated[
         int | None,
-        Meta(ge=2, le=MAX_TOKENS, description="The pool that all requests share. Default: 32768 if it fits."),
+        Meta(
+            ge=2,
+            le=MAX_TOKENS,
+            description="The pool that all requests share. Default: ctx, or 32768 if more.",
+        ),
     ] = None
     default_max_tokens: Annotated[int, Meta(ge=1, description="The cap on a reply that names none.")] = 8192
     threads: Annotated[
-        int | None, Meta(ge=1, le=512, description="Compute threads. Default: one for each free core.")
+        int | None, _meta("Compute threads. Default: one for each free core.", "-t", ge=1, le=512)
     ] = None
+    batch: Annotated[
+        int | None, _meta("The most tokens in a step.", "-b --batch-size -ub --ubatch-size", ge=128, le=2**15)
+    ] = None
+    device: Annotated[str | None, _meta("The GPUs to use, such as CUDA0,CUDA1, or none.", "-dev")] = None
+    rpc: Annotated[str | None, _meta("HOST:PORT of machines that lend devices, with commas between.")] = None
+    gpu_bytes: Annotated[int | None, _meta("The most that is taken of each GPU.", ge=1)] = None
     gpu_layers: Annotated[
-        int | None, Meta(ge=-1, le=2**30, description="Layers on the GPU. Default: all.")
+        int | None, _meta("Layers on the GPU. Default: all that fit.", "-ngl --n-gpu-layers", ge=-1, le=2**30)
     ] = None
+    cpu_moe_layers: Annotated[
+        int | None, _meta("First layers whose experts stay in RAM.", "-ncmoe --n-cpu-moe", ge=0, le=1024)
+    ] = None
+    tensor_split: Annotated[
+        str | None,
+        _meta("Each GPU's share of the layers, such as 3,1.", "-ts", pattern=r"^\d*\.?\d+([,/]\d*\.?\d+)*\Z"),
+    ] = None
+    split_mode: Annotated[Literal["none", "layer", "row"], _meta("How GPUs share a model.", "-sm")] = "layer"
+    override_tensor: Annotated[list[str] | None, _meta("REGEX=DEVICE: where these tensors go.", "-ot")] = None
+    load_mode: Annotated[LoadMode | None, _meta("How the weights are read.", "-lm")] = None
     kv_type: Annotated[KVType, Meta(description="The number format of the pool.")] = "f16"
-    flash_attention: Annotated[bool | None, Meta(description="llama.cpp's quicker attention.")] = None
+    k_type: Annotated[KVType | None, _meta("Another one for its keys.", "-ctk --cache-type-k")] = None
+    v_type: Annotated[KVType | None, _meta("Another one for its values.", "-ctv --cache-type-v")] = None
+    rope_scaling: Annotated[
+        Literal["none", "linear", "yarn"] | None, _meta("How positions are stretched.")
+    ] = None
+    rope_scale: Annotated[float | None, _meta("The factor by which they are.", ge=1, le=1024)] = None
+    rope_freq_base: Annotated[float | None, _meta("RoPE's base frequency.", ge=1, le=1e12)] = None
+    yarn_orig_ctx: Annotated[int | None, _meta("The length before stretching.", ge=2, le=MAX_TOKENS)] = None
+    flash_attention: Annotated[bool | None, _meta("llama.cpp's quicker attention.", "-fa --flash-attn")] = (
+        None
+    )
     device_sampling: Annotated[
         bool | None, Meta(description="Pick a crowd's likeliest tokens on the GPU.")
     ] = None
@@ -67,8 +114,9 @@ class Settings:
         str | None, Meta(description="A Jinja file, in place of the model's own.", extra={"from_file": True})
     ] = None
     checkpoint_step: Annotated[
-        int, Meta(ge=1, description="Tokens between checkpoints, where a model needs them.")
-    ] = 256
+        int | None,
+        Meta(ge=1, description="Tokens between checkpoints. Default: 256, or more for large ones."),
+    ] = None
     checkpoint_bytes: Annotated[
         int | None,
         Meta(ge=0, description="RAM for the cache, beside the pool. Default: a quarter of the free."),
@@ -81,7 +129,9 @@ class Settings:
     drafts: Annotated[bool, Meta(description="Compute guessed tokens ahead.")] = True
     draft: Annotated[
         str | PathLike[str] | LocalModel | None,
-        Meta(min_length=1, description="A small model with the same vocabulary, to guess tokens with."),
+        _meta(
+            "A small model with the same vocabulary, to guess tokens with.", "-md --model-draft", min_length=1
+        ),
     ] = None
     step_seconds: Annotated[float, Meta(ge=0.001, le=3600, description="The target for one batch.")] = 0.1
     delivery_seconds: Annotated[
@@ -100,6 +150,17 @@ class Settings:
             raise InvalidSettings(f"chat_template {complaint}")
         if self.draft is not None and not self.drafts:
             raise InvalidSettings("a draft model is given, but drafts are turned off")
+        if self.tensor_split and not any(self.tensor_shares):
+            raise InvalidSettings("tensor_split must give some device a share")
+        for pattern, device in self.tensor_overrides:
+            if not (pattern and device):
+                raise InvalidSettings(f"override_tensor must be REGEX=DEVICE, not {pattern or device!r}")
+            try:
+                re.compile(pattern)
+            except re.error as error:
+                raise InvalidSettings(f"override_tensor has a bad regex, {pattern!r}: {error}") from None
+        if self.batch and self.slots and self.batch < 2 * self.slots:
+            raise InvalidSettings(f"batch ({self.batch}) must be at least twice the slots ({self.slots})")
         if self.ctx and self.kv_tokens and self.ctx > self.kv_tokens:
             raise InvalidSettings(
                 f"ctx ({self.ctx}) is larger than kv_tokens ({self.kv_tokens}): "
@@ -110,3 +171,19 @@ class Settings:
     def wants_head(self) -> bool:
         """The model's MTP head, if it has one. A draft model takes its place."""
         return self.drafts and self.draft is None
+
+    @property
+    def kv_types(self) -> tuple[KVType, KVType]:
+        return self.k_type or self.kv_type, self.v_type or self.kv_type
+
+    @property
+    def tensor_shares(self) -> list[float]:
+        return list(map(float, re.split("[,/]", self.tensor_split))) if self.tensor_split else []
+
+    @property
+    def tensor_overrides(self) -> list[tuple[str, str]]:
+        """Each value may hold several, with commas after their devices."""
+        each = (
+            one for value in self.override_tensor or () for one in re.findall(r".+?=\w+(?:,|\Z)|.+", value)
+        )
+        return [(pattern, device.rstrip(",")) for pattern, _, device in (one.rpartition("=") for one in each)]

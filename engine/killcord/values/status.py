@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from killcord.values.memory_plan import MemoryPlan
 from killcord.values.requests import Sampling
 
 Phase = Literal["waiting", "paused", "prefill", "decode"]
@@ -28,6 +29,7 @@ class EngineInfo:
     sampling: Sampling
     opening_tokens: tuple[int, ...]  # that the model expects before a text, such as BOS or CLS
     closing_tokens: tuple[int, ...]  # and after it
+    plan: MemoryPlan | None = None  # None for a scripted model
 
 
 @dataclass(frozen=True, slots=True)

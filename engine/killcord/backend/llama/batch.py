@@ -1,7 +1,8 @@
-"""llama.cpp's input and output buffers as numpy arrays, so that a chunk costs a few slices."""
+"""llama.cpp's input batch, and its output buffers as numpy arrays."""
 
 import ctypes
 from collections.abc import Sequence
+from ctypes import PYFUNCTYPE, c_bool, c_int32, c_void_p
 from typing import Any, TypeVar
 
 import llama_cpp
@@ -11,47 +12,53 @@ from numpy.typing import NDArray
 from killcord.backend.protocol import Chunk, Logits
 
 
+def _holding_the_gil(name: str, *types: Any) -> Any:
+    """These are called for each token. Giving the GIL away so often would cost milliseconds each time."""
+    return PYFUNCTYPE(*types)((f"llama_batch_ext_{name}", llama_cpp.llama_cpp._lib))
+
+
+_add_token = _holding_the_gil("add_token", c_int32, c_void_p, c_int32, c_int32)
+_set_position = _holding_the_gil("set_pos", c_bool, c_void_p, c_int32, c_void_p)
+_set_output = _holding_the_gil("set_output_logits", c_bool, c_void_p, c_int32, c_bool)
+_set_state = _holding_the_gil("set_embd_state", c_bool, c_void_p, c_int32, llama_cpp.llama_embd)
+_clear = _holding_the_gil("clear", None, c_void_p)
+
+
 class Batch:
-    def __init__(self, capacity: int) -> None:
-        self._tokens = np.zeros(capacity, np.int32)
-        self._positions = np.zeros(capacity, np.int32)
-        self._sequence_ids = np.zeros(capacity, np.int32)
-        self._outputs = np.zeros(capacity, np.int8)
-        self._offsets = np.arange(capacity, dtype=np.int32)
-        # llama.cpp wants a list of sequences for each token: every one points at its single id.
-        self._ones = np.ones(capacity, np.int32)
-        self._id_pointers = np.arange(capacity, dtype=np.uintp) * 4 + self._sequence_ids.ctypes.data
-        int32s = ctypes.POINTER(ctypes.c_int32)
-        self._batch = llama_cpp.llama_batch(
-            token=self._tokens.ctypes.data_as(int32s),
-            pos=self._positions.ctypes.data_as(int32s),
-            n_seq_id=self._ones.ctypes.data_as(int32s),
-            seq_id=self._id_pointers.ctypes.data_as(ctypes.POINTER(int32s)),
-            logits=self._outputs.ctypes.data_as(ctypes.POINTER(ctypes.c_int8)),
-        )
+    def __init__(self, context: llama_cpp.llama_context_p) -> None:
+        handle = llama_cpp.llama_batch_ext_init(context)
+        assert handle
+        self.handle = handle
+        self._position = c_int32()
 
-    def fill(
-        self, chunks: Sequence[Chunk], all_outputs: bool = False, states: Logits | None = None
-    ) -> llama_cpp.llama_batch:
-        """More tokens than the capacity is a ValueError here, where llama.cpp would abort the process.
+    def fill(self, chunks: Sequence[Chunk], all_outputs: bool = False, states: Logits | None = None) -> int:
+        """Gives the number of tokens. An MTP head takes a row of `states` with each."""
+        handle, position, index = self.handle, self._position, -1
+        address = ctypes.addressof(position)
+        _clear(handle)
+        for sequence_id, start, tokens, outputs, *_ in chunks:
+            first_output = start if all_outputs else start + len(tokens) - outputs
+            for position.value, token in enumerate(tokens.tolist(), start):
+                if (index := _add_token(handle, sequence_id, token)) < 0:
+                    cause = (
+                        "it is full",
+                        f"there is no token {token}",
+                        f"there is no sequence {sequence_id}",
+                    )
+                    raise ValueError(f"llama.cpp refuses the batch: {cause[-1 - index]}")
+                _set_position(handle, index, address)
+                if position.value >= first_output:
+                    _set_output(handle, index, True)
+        for at, row in enumerate(() if states is None else states):
+            _set_state(
+                handle,
+                at,
+                llama_cpp.llama_embd(row.ctypes.data_as(ctypes.POINTER(ctypes.c_float)), 1, len(row)),
+            )
+        return index + 1
 
-        An MTP head takes a row of `states` with each token.
-        """
-        if states is not None:
-            rows: Any = states.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
-            self._batch.embd = rows
-        self._outputs.fill(all_outputs)
-        end = 0
-        for chunk in chunks:
-            begin, end = end, end + len(chunk.tokens)
-            if end > len(self._tokens):
-                raise ValueError(f"a batch holds at most {len(self._tokens)} tokens")
-            self._tokens[begin:end] = chunk.tokens
-            self._positions[begin:end] = self._offsets[: end - begin] + chunk.start
-            self._sequence_ids[begin:end] = chunk.sequence_id
-            self._outputs[end - chunk.outputs : end] = 1
-        self._batch.n_tokens = end
-        return self._batch
+    def close(self) -> None:
+        llama_cpp.llama_batch_ext_free(self.handle)
 
 
 _Value = TypeVar("_Value", np.float32, np.int32)

@@ -3,7 +3,7 @@
 import ctypes
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -28,8 +28,10 @@ from killcord.backend.protocol import (
     Rows,
     StepInterrupted,
 )
+from killcord.values.errors import EngineUnavailable
 
 _ABORTED = 2
+_FATAL = {-2: "ran out of memory", -3: "failed to compute a batch"}
 _WHOLE = 0
 _PARTIAL = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 
@@ -64,7 +66,8 @@ class LlamaBackend:
         self._least_state = b""
         self._marks: dict[int, bytes] = {}  # those that are not kept in their ids
         self._rolled_back = set[int]()  # llama.cpp has yet to move their states back
-        self._batch = Batch(info.max_batch)
+        self._batch = Batch(context)
+        resources.callback(self._batch.close)
         # llama.cpp asks whether to abort after every graph node, so a Python callback would take the
         # GIL thousands of times a second. `strlen` of this buffer gives the same answer from C.
         self._interrupt = ctypes.create_string_buffer(2)
@@ -103,7 +106,7 @@ class LlamaBackend:
             resources,
         )
 
-    def propose(self, inquiries: Sequence[Inquiry]) -> list[Proposal]:
+    def propose(self, inquiries: Sequence[Inquiry], must_stop: Callable[[], bool]) -> list[Proposal]:
         raise RuntimeError("this model has no proposer")
 
     @property
@@ -240,10 +243,12 @@ class LlamaBackend:
             self._threads = threads
         began = time.thread_time()
         with self._files.unchanged():
-            batch = self._batch.fill(chunks, all_outputs, states)
+            tokens = self._batch.fill(chunks, all_outputs, states)
             if self._kernels:
-                self._kernels.choose(batch.n_tokens, self._threads)
-            code = llama_cpp.llama_decode(self._context, batch)
+                self._kernels.choose(tokens, self._threads)
+            code = llama_cpp.llama_process(
+                self._context, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, self._batch.handle
+            )
         if self._governor:
             ended = time.thread_time()  # The other compute threads work about as long, but only in the step.
             own = ended - self._governor.worker_seconds + (self._threads - 1) * (ended - began)
@@ -251,8 +256,10 @@ class LlamaBackend:
             self._governor.worker_seconds = ended
         if code == _ABORTED:
             raise StepInterrupted
+        if code in _FATAL:  # After one, Metal fails every later batch too.
+            raise EngineUnavailable(f"the device {_FATAL[code]}, so the model must be loaded again")
         if code != 0:
-            raise RuntimeError(f"llama_decode returned {code}")
+            raise RuntimeError(f"llama_process returned {code}")
 
     def _make_least_state(self) -> None:
         """The state after one token. Restoring it frees a window, which restoring an empty state does not.

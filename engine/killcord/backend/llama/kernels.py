@@ -22,7 +22,6 @@ from typing import NamedTuple
 import llama_cpp
 import numpy as np
 
-from killcord.backend.llama import machine
 from killcord.backend.llama.files import ModelFiles
 from killcord.backend.llama.native import call, gguf_header
 from killcord.models.importer.cache import cache_root
@@ -84,12 +83,7 @@ class Kernels:
         self._expert_share = expert_share
         self._resources = ExitStack()
         self._families = defaultdict[tuple[int, bool], _Family](_Family)
-        # The file's pages then stay in use too, which must not push the pool or anything else out.
-        if (
-            files.mapped
-            and machine.spare_memory(0) > 2 * files.size
-            and hasattr(llama_cpp.llama_cpp._lib, _GET_TENSOR)
-        ):
+        if hasattr(llama_cpp.llama_cpp._lib, _GET_TENSOR):
             for path, descriptor in files.descriptors.items():
                 self._add(list(_repacked(model, path)), descriptor)
 

@@ -1,11 +1,11 @@
 """Multi-token prediction: a head of the model that guesses from its hidden state and its latest token."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from killcord.backend.following import Followed, Part, Proposer, extend
+from killcord.backend.following import Followed, Proposer, ProposersPart, extend
 from killcord.backend.llama.context import LlamaBackend
 from killcord.backend.protocol import Chunk, Inquiry, Logits, Proposal
 from killcord.values.sequence import NO_TOKENS, Tokens, common_length
@@ -63,14 +63,14 @@ class MtpHead(Proposer[LlamaBackend, _Fed]):
             if chunk.sequence_id in due and chunk.start < chunk.prompt_length:
                 self._sequences[chunk.sequence_id].remember_state()
 
-    def propose(self, inquiries: Sequence[Inquiry]) -> list[Proposal]:
+    def propose(self, inquiries: Sequence[Inquiry], must_stop: Callable[[], bool]) -> list[Proposal]:
         """Waiting tokens get a batch of their own: from a mixed one, some heads give the wrong states."""
         proposals = {it.sequence_id: Proposal([], [], len(it.tokens)) for it in inquiries}
         asked = {it.sequence_id: it for it in inquiries if self._can_answer(it)}
         self._take_in({its_id: len(it.tokens) - 1 for its_id, it in asked.items()})
         chunks = [Chunk(its_id, len(it.tokens) - 1, it.tokens[-1:], 1, 0) for its_id, it in asked.items()]
         states = [self._sequences[its_id].states[0] for its_id in asked]
-        while chunks and not self.is_interrupted:
+        while chunks and not must_stop():
             rows = self.backend.step(chunks, np.stack(states))
             results, chunks, states = (
                 zip(chunks, rows, self.backend.hidden_states(len(rows)), strict=True),
@@ -86,7 +86,7 @@ class MtpHead(Proposer[LlamaBackend, _Fed]):
             self.backend.cut(its_id, self._sequences[its_id].held)
         return list(proposals.values())
 
-    def fork(self, source: int, target: int, length: int, state: Part | None) -> None:
+    def fork(self, source: int, target: int, length: int, state: ProposersPart | None) -> None:
         if fed := self._sequences.get(source):
             self._take_in({source: min(length, fed.held + len(fed.tokens))})
         super().fork(source, target, length, state)
@@ -139,8 +139,8 @@ class SharingMtpHead(MtpHead):
 
     _stride = 0
 
-    def export_cells(self, sequence_id: int, start: int, end: int) -> Part:
-        return Part()
+    def export_cells(self, sequence_id: int, start: int, end: int) -> ProposersPart:
+        return ProposersPart()
 
     def clear(self) -> None:
         self._sequences.clear()

@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
-from ctypes import c_bool, c_int64, c_void_p
+from ctypes import c_bool, c_char_p, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,12 @@ def gguf_header(path: Path) -> Iterator[c_void_p]:
         call("gguf_free", None, header)
 
 
-def has_tensor(path: Path, name: str) -> bool:
+def tensor_sizes(path: Path) -> dict[str, int]:
     with gguf_header(path) as header:
-        return bool(header) and call("gguf_find_tensor", c_int64, header, name.encode()) >= 0
+        indices = map(c_int64, range(call("gguf_get_n_tensors", c_int64, header) if header else 0))
+        return {
+            call("gguf_get_tensor_name", c_char_p, header, at).decode(errors="replace"): call(
+                "gguf_get_tensor_size", c_size_t, header, at
+            )
+            for at in indices
+        }

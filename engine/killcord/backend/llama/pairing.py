@@ -3,8 +3,8 @@
 import llama_cpp
 
 from killcord.backend.llama.model import LlamaModel
-from killcord.backend.llama.native import has_tensor
-from killcord.backend.llama.sizing import DRAFT_BATCH, OpenContext
+from killcord.backend.llama.native import tensor_sizes
+from killcord.backend.llama.params import DRAFT_BATCH
 from killcord.backend.protocol import DraftTraits
 from killcord.values.errors import ModelError
 
@@ -49,23 +49,24 @@ def check(model: LlamaModel, guesser: LlamaModel) -> None:
 
 def cost(model: LlamaModel, guesser: LlamaModel) -> float:
     """Of one guessed token, in steps. Both are bound by reading their weights."""
-    if guesser is model or has_head(guesser):
-        vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model.handle))
-        output = vocabulary * llama_cpp.llama_model_n_embd(model.handle)
+    if guesser is model or (is_only_a_head(guesser) and has_head(guesser)):
+        output = model.vocabulary * llama_cpp.llama_model_n_embd(model.handle)
         return float(_CALL_COST + 1 / _layers(model) + output / llama_cpp.llama_model_n_params(model.handle))
     return _CALL_COST + guesser.size / model.size
 
 
-def draft_traits(model: LlamaModel, context: OpenContext) -> DraftTraits:
+def draft_traits(
+    model: LlamaModel, context: llama_cpp.llama_context_p, mark_ids: range, *, all_on_gpu: bool
+) -> DraftTraits:
     # On the CPU each token reads the cells anew, as it does the weights. A hybrid has few.
     cell_bytes = 2 * model.kv_values_per_token / (1 if model.attends_to_everything else 4)
     is_limited = model.stateful or not model.can_fork
     return DraftTraits(
         batch=DRAFT_BATCH,
-        exponent=_EXPONENTS[model.all_on_gpu, model.expert_share < 1],
-        cell_cost=0 if model.all_on_gpu else cell_bytes / model.size,
-        rollback=llama_cpp.llama_n_rs_seq(context.handle) if is_limited else None,
-        mark_ids=context.own_ids,
+        exponent=_EXPONENTS[all_on_gpu, model.expert_share < 1],
+        cell_cost=0 if all_on_gpu else cell_bytes / model.size,
+        rollback=llama_cpp.llama_n_rs_seq(context) if is_limited else None,
+        mark_ids=mark_ids,
     )
 
 
@@ -97,4 +98,4 @@ def _layers(model: LlamaModel) -> int:
 
 
 def _has(model: LlamaModel, tensor: str) -> bool:
-    return any(has_tensor(path, tensor) for path in model.files.descriptors)
+    return any(tensor in tensor_sizes(path) for path in model.files.descriptors)

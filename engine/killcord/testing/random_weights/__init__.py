@@ -11,6 +11,7 @@ from killcord.testing.random_weights.architectures import (
     Gemma3Shape,
     LlamaShape,
     MambaShape,
+    Qwen3MoeShape,
     Qwen3Shape,
     Qwen35Shape,
     Shape,
@@ -41,6 +42,11 @@ SHAPES: Mapping[str, Shape] = MappingProxyType(
         "tiny-qwen35": Qwen35Shape(**_TINY_HYBRID),
         "tiny-qwen35-mtp": Qwen35MtpShape(**_TINY_HYBRID, has_trunk=True, has_head=True),
         "tiny-mamba": MambaShape(**_TINY, state_size=16, step_rank=32),
+        "moe-52m": Qwen3MoeShape(**_TINY_TRANSFORMER | {"layers": 8}, experts=64, experts_used=4),
+        # As little attention as there can be, so that a prompt of 100,000 tokens takes seconds.
+        "long-hybrid": Qwen35Shape(
+            **_TINY_HYBRID | {"layers": 2, "heads": 1, "kv_heads": 1, "context": 262_144}
+        ),
         "hybrid-93m": Qwen35Shape(
             layers=8,
             width=768,
@@ -64,6 +70,19 @@ SHAPES: Mapping[str, Shape] = MappingProxyType(
             kv_heads=2,
             head_size=128,
             window=512,
+            global_every=6,
+        ),
+        # Like Gemma 3 4B, whose windows are a large part of its memory, but with fewer weights.
+        "window-1b": Gemma3Shape(
+            layers=18,
+            width=2048,
+            context=131_072,
+            least_tokens=49_152,
+            feed_forward=6144,
+            heads=8,
+            kv_heads=4,
+            head_size=256,
+            window=1024,
             global_every=6,
         ),
         "llama-1b": LlamaShape(

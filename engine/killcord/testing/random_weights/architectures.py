@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from gguf import GGUFWriter
 
-from killcord.testing.random_weights.tensors import Matrix, Tensors, Uniform
+from killcord.testing.random_weights.tensors import Experts, Matrix, Tensors, Uniform
 
 _CONVOLUTION = 4
 # A recurrent state fades by a factor of e over some hundreds of tokens, so it remembers a whole test prompt.
@@ -107,6 +107,28 @@ class Qwen3Shape(LlamaShape):
     def _attention(self) -> Tensors:
         norm = norm_weights(self.head_size)
         return {**super()._attention(), "attn_q_norm.weight": norm, "attn_k_norm.weight": norm}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Qwen3MoeShape(Qwen3Shape):
+    architecture: ClassVar[str] = "qwen3moe"
+    experts: int
+    experts_used: int
+
+    def describe(self, writer: GGUFWriter) -> None:
+        super().describe(writer)
+        writer.add_expert_count(self.experts)
+        writer.add_expert_used_count(self.experts_used)
+        writer.add_expert_feed_forward_length(self.feed_forward)
+
+    def _feed_forward(self) -> Tensors:
+        widening = Experts(self.feed_forward, self.width, count=self.experts)
+        return {
+            "ffn_gate_inp.weight": Uniform((self.experts, self.width), -0.5, 0.5),
+            "ffn_gate_exps.weight": widening,
+            "ffn_up_exps.weight": widening,
+            "ffn_down_exps.weight": Experts(self.width, self.feed_forward, count=self.experts),
+        }
 
 
 @dataclass(frozen=True, kw_only=True)

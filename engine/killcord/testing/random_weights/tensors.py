@@ -34,9 +34,18 @@ class Matrix:
         # Quantizing billions of values takes minutes; picking from a stock of blocks takes seconds.
         values = random.standard_normal((_STOCK_BLOCKS, _BLOCK_VALUES), np.float32)
         stock = quantize(values * (self.gain / math.sqrt(self.columns)), stored)
-        for left in range(self.rows * self.columns // _BLOCK_VALUES, 0, -_CHUNK_BLOCKS):
+        for left in range(math.prod(self.shape) // _BLOCK_VALUES, 0, -_CHUNK_BLOCKS):
             picks = random.integers(_STOCK_BLOCKS, size=min(left, _CHUNK_BLOCKS))
             yield stock.take(picks, axis=0).tobytes()
+
+
+@dataclass(frozen=True)
+class Experts(Matrix):
+    count: int = 1
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.count, self.rows, self.columns
 
 
 @dataclass(frozen=True)
