@@ -34,3 +34,21 @@ def tiny_model(tmp_path_factory):
         return path
 
     return path_of
+
+
+@pytest.fixture(scope="session")
+def stand_in():
+    """The address of an RPC worker. While an engine of this process is open on it, it serves no other."""
+    from support.stand_in import lender
+
+    with lender() as (_, address):
+        yield address
+
+
+@pytest.fixture(scope="session")
+def two_stand_ins(stand_in):
+    """Two addresses, of which the first is `stand_in`."""
+    from support.stand_in import lender
+
+    with lender() as (_, address):
+        yield stand_in, address

@@ -7,10 +7,12 @@ from typing import Annotated
 import typer
 
 from killcord import KillcordError
+from killcord_server.lend_command import lend
 from killcord_server.serve_command import serve
 
 cli = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 cli.command()(serve)
+cli.command()(lend)
 
 
 def _show_version(wanted: bool) -> None:
@@ -27,7 +29,7 @@ def killcord(
 
 
 def main() -> None:
-    if sys.argv[1:2] != ["serve"]:  # a server starts sooner without the load tools
+    if sys.argv[1:2] not in (["serve"], ["lend"]):  # a server starts sooner without the load tools
         from killcord_server.load.bench import bench
         from killcord_server.load.storm import storm
 

@@ -1,5 +1,6 @@
 """Run a local language model from trio. Work that nobody waits for stops."""
 
+from killcord.backend.lending import Loan, lend_devices
 from killcord.models import LocalModel
 from killcord.offloading import Offloader
 from killcord.runtime.engine import Engine
@@ -72,6 +73,7 @@ __all__ = [
     "KVType",
     "KillcordError",
     "LiveRequest",
+    "Loan",
     "LocalModel",
     "Logprob",
     "Message",
@@ -106,5 +108,6 @@ __all__ = [
     "Usage",
     "UseTool",
     "fetch_model",
+    "lend_devices",
     "open_engine",
 ]
