@@ -1,16 +1,19 @@
-"""What this machine, or the container that we run in, has to offer."""
+"""What this machine, or the container or service that we run in, has to offer."""
 
 from pathlib import Path
 
 import loky
 import psutil
 
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+from killcord.backend.llama import cgroups
+from killcord.backend.llama.core_kinds import performance_cores
+from killcord.backend.system_files import ROOT
 
 
-def cores() -> int:
-    """Hyperthreads slow llama.cpp down, and threads beyond a container's quota stall it."""
-    return int(loky.cpu_count(only_physical_cores=True))
+def cores(root: Path = ROOT) -> int:
+    """Hyperthreads and efficiency cores slow llama.cpp down, and threads beyond a quota stall it."""
+    physical = int(loky.cpu_count(only_physical_cores=True))
+    return min(physical, performance_cores(root) or physical, *cgroups.cpu_limits(root))
 
 
 def cpus() -> int:
@@ -18,13 +21,11 @@ def cpus() -> int:
     return psutil.cpu_count() or cores()
 
 
-def total_memory() -> int:
-    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else "max"
-    machine = psutil.virtual_memory().total
-    return machine if limit == "max" else min(machine, int(limit))
+def total_memory(root: Path = ROOT) -> int:
+    return min([psutil.virtual_memory().total, *(limit.total for limit in cgroups.memory_limits(root))])
 
 
-def spare_memory(mapped: int) -> int:
+def spare_memory(mapped: int, root: Path = ROOT) -> int:
     """The system counts mapped weights as memory that it could take back, but we need them to stay."""
-    own = psutil.Process().memory_info().rss
-    return max(0, min(psutil.virtual_memory().available - mapped, total_memory() - max(own, mapped)))
+    within_limits = (limit.total - limit.used for limit in cgroups.memory_limits(root))
+    return max(0, min([psutil.virtual_memory().available, *within_limits]) - mapped)
