@@ -23,6 +23,8 @@ class MockHub(ThreadingHTTPServer):
         self.status = None  # The answer to everything, if set.
         self.stalls = False  # Files stop halfway.
         self.uses_xet = False  # Files are said to be in Xet storage, which never answers.
+        self.honours_ranges = True
+        self.offsets = []  # Where each download began.
         self.requests = []
         self.downloads = []
         self.stalled = threading.Event()
@@ -89,13 +91,19 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(403)
             return
         data = hub.repos[repo][name]
-        headers = {"X-Repo-Commit": hub.commit(repo), "ETag": f'"{_sha1(data)}"'}
+        is_large = name.endswith((".gguf", ".safetensors"))
+        etag = hashlib.sha256(data).hexdigest() if is_large else _sha1(data)
+        headers = {"X-Repo-Commit": hub.commit(repo), "ETag": f'"{etag}"'}
         if hub.uses_xet:
             headers["X-Xet-Hash"] = hashlib.sha256(data).hexdigest()
             headers["X-Xet-Refresh-Route"] = f"{hub.url}/xet-token"
+        asked = self.headers["Range"] if hub.honours_ranges else None
+        if offset := int(asked.removeprefix("bytes=").removesuffix("-")) if asked else 0:
+            headers["Content-Range"] = f"bytes {offset}-{len(data) - 1}/{len(data)}"
         if self.command == "GET":
             hub.downloads.append(name)
-        self._send(200, data, headers, stall=hub.stalls)
+            hub.offsets.append(offset)
+        self._send(206 if offset else 200, data[offset:], headers, stall=hub.stalls)
 
     def _send(self, status, body=b"", headers=None, stall=False):
         self.send_response(status)

@@ -54,6 +54,50 @@ def test_a_single_file_takes_only_a_head_of_its_own_name(folder, neighbour, fits
     assert find(model, with_head=False).head is None
 
 
+def write_sized(folder, sizes):
+    for name, size in sizes.items():
+        (folder / f"{name}.gguf").write_bytes(b"GGUF".ljust(size))
+
+
+@pytest.mark.parametrize(
+    "drafter", ["dflash-m", "eagle3-m", "dspark-m", "EAGLE3-other", "m-dflash", "m-speculator.eagle3"]
+)
+def test_another_kind_of_drafter_is_neither_the_model_nor_its_head(folder, drafter):
+    write_sized(folder, {"m-Q8_0": 8500, f"{drafter}-Q4_K_M": 500})
+    for model in (find(folder), find(folder / "m-Q8_0.gguf")):
+        assert (model.path.name, model.head) == ("m-Q8_0.gguf", None)
+
+
+@pytest.mark.parametrize(
+    ("head", "size"), [("m-mtp-Q4_K_M", 500), ("m-Q4_K_M-MTP", 500), ("m-MTP-BF16", 5000)]
+)
+def test_a_small_file_with_mtp_inside_its_name_is_a_head(folder, head, size):
+    write_sized(folder, {"m-Q8_0": 8500, head: size})
+    for model in (find(folder), find(folder / "m-Q8_0.gguf")):
+        assert (model.path.name, model.head.stem) == ("m-Q8_0.gguf", head)
+    assert find(folder / f"{head}.gguf").head is None
+
+
+@pytest.mark.parametrize(
+    "neighbours", [{}, {"Big-9B-Q8_0": 8500}, {"Big-9B-MTP-F16": 16000, "Huge-Q8_0": 70000}]
+)
+@pytest.mark.parametrize("name", ["Big-9B-MTP-Q4_K_M", "big-9b-mtp-q4_k_m", "Big-9B-DSpark-Q4_K_M"])
+def test_a_whole_model_may_have_such_a_word_in_its_name(folder, name, neighbours):
+    write_sized(folder, {name: 4900} | neighbours)
+    model = find(folder)
+    assert (model.path.stem, model.head) == (name, None)
+    assert [other for other in neighbours if find(f"{folder}:{other}").head] == []
+
+
+def test_the_sizes_in_a_repos_listing_tell_drafters_from_models_before_any_download(hub):
+    sizes = {"m-Q8_0": 8500, "m-mtp-Q4_K_M": 500, "m-dspark-Q4_K_M": 500, "eagle3-m-Q4_K_M": 500}
+    hub.repos[REPO] = {f"{name}.gguf": f"GGUF{name}".encode().ljust(size) for name, size in sizes.items()}
+    model = find(REPO)
+    assert [model.path.name, model.head.name] == hub.downloads == ["m-Q8_0.gguf", "m-mtp-Q4_K_M.gguf"]
+    hub.go_down()
+    assert find(REPO) == model
+
+
 def test_a_head_is_not_its_own_head(folder):
     [head] = write_ggufs(folder, HEAD)
     assert find(head).head is None

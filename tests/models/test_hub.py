@@ -1,3 +1,5 @@
+import hashlib
+import random
 import shutil
 import subprocess
 import sys
@@ -8,11 +10,15 @@ import pytest
 from models.checkpoints import Stop, find, metadata, refusal, tokenizer_file, write_checkpoint, write_json
 
 REPO = "owner/model"
-BIG = b"GGUF" + bytes(2 << 20)
+BIG = b"GGUF" + random.Random(0).randbytes(2 << 20)
 
 
 def partial_files(hub):
     return list(hub.cache.rglob("*.incomplete"))
+
+
+def partial_bytes(hub):
+    return sum(path.stat().st_size for path in partial_files(hub))
 
 
 def wait_until(condition):
@@ -141,7 +147,7 @@ def test_trouble_gives_one_line(hub, monkeypatch, capfd, trouble, cause):
 
 
 @pytest.mark.parametrize("transport", ["stalls", "uses_xet"])
-def test_a_stalled_download_stops_at_once_and_leaves_nothing(hub, transport):
+def test_a_stalled_download_stops_at_once_and_the_next_one_completes(hub, transport):
     hub.repos[REPO] = {"m.gguf": BIG}
     setattr(hub, transport, True)
     stopped_at = []
@@ -156,22 +162,41 @@ def test_a_stalled_download_stops_at_once_and_leaves_nothing(hub, transport):
         find(REPO, stop_once_stalled)
     assert time.monotonic() - stopped_at[0] < 1.5
     assert hub.hung_up.wait(5)
-    assert partial_files(hub) == []
 
     setattr(hub, transport, False)
     assert find(REPO).path.read_bytes() == BIG
+    assert partial_files(hub) == []
 
 
-def test_a_download_does_not_outlive_a_killed_process(hub):
+def test_a_download_does_not_outlive_a_killed_process_and_then_resumes(hub):
     hub.repos[REPO] = {"m.gguf": BIG}
     hub.stalls = True
     script = f"from killcord.models import find_model; find_model({REPO!r}, lambda progress: None)"
     with subprocess.Popen([sys.executable, "-c", script]) as process:
-        has_stalled = hub.stalled.wait(30)
+        has_stalled = hub.stalled.wait(30) and wait_until(lambda: partial_bytes(hub) >= len(BIG) // 2 - 2)
         process.kill()
     assert has_stalled
     assert hub.hung_up.wait(5)
-    assert wait_until(lambda: not partial_files(hub))
+
+    hub.stalls, hub.uses_xet, reports = False, True, []  # Xet cannot resume, and is passed over.
+    assert find(REPO, reports.append).path.read_bytes() == BIG
+    assert hub.offsets == [0, 1 << 20]
+    assert min(it.done for it in reports if it.total) > 1 << 20
+    assert partial_files(hub) == []
+
+
+@pytest.mark.parametrize(
+    ("left", "honours_ranges", "offsets"),
+    [(bytes(1000), True, [1000, 0]), (BIG + b"more", True, [0]), (BIG[:1000], False, [0]), (BIG, True, [])],
+    ids=["damaged", "too long", "no ranges", "whole"],
+)
+def test_whatever_an_earlier_download_left_the_file_is_right(hub, left, honours_ranges, offsets):
+    hub.repos[REPO], hub.honours_ranges = {"m.gguf": BIG}, honours_ranges
+    blobs = hub.cache / "models--owner--model" / "blobs"
+    blobs.mkdir(parents=True)
+    (blobs / f"{hashlib.sha256(BIG).hexdigest()}.killcord.incomplete").write_bytes(left)
+    assert find(REPO).path.read_bytes() == BIG
+    assert (hub.offsets, partial_files(hub)) == (offsets, [])
 
 
 def test_a_downloader_that_dies_gives_one_line(monkeypatch):

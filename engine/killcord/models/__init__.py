@@ -36,7 +36,7 @@ def find_model(
     """
 
     def find_in(source: Source, name: str, quant: str | None) -> LocalModel:
-        name, ggufs = f"{name}:{quant}" if quant else name, gguf_files.list_ggufs(source.files)
+        name, ggufs = f"{name}:{quant}" if quant else name, gguf_files.list_ggufs(source)
         if not ggufs or (
             importer.can_write(source, quant, quantizer) and not gguf_files.matching(ggufs, quant)
         ):

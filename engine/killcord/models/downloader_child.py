@@ -4,19 +4,35 @@ In the protocol of `child`, `{}` lists the repo and `{"commit", "name"}` downloa
 """
 
 import errno
+import hashlib
 import json
 import os
+import re
 import signal
 import sys
 import threading
 import time
+from importlib.util import find_spec
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Self
 
-from huggingface_hub import constants, errors, hf_hub_download, model_info, snapshot_download
+from huggingface_hub import (
+    HfFileMetadata,
+    constants,
+    errors,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    model_info,
+    snapshot_download,
+)
+from huggingface_hub.file_download import http_get, repo_folder_name, xet_get
+from huggingface_hub.utils import WeakFileLock, build_hf_headers  # type: ignore[attr-defined]
 
 _CLEAN_UP_LIMIT = 2.0
 _CHUNK_BYTES = 1 << 18
+_SHA256 = re.compile(r"[0-9a-f]{64}")  # the ETag of a large file
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
 
@@ -27,10 +43,9 @@ def _send(**message: object) -> None:
 class _ProgressSender:
     """As much of a progress bar as the hub's client uses."""
 
-    def __init__(self, total: int | None = None, **_looks: object) -> None:
+    def __init__(self, total: int | None = None, initial: int = 0, **_looks: object) -> None:
         self._total = total
-        self._written = 0
-        self._received = 0
+        self._written = self._received = initial
 
     def update(self, count: int) -> None:
         self._written += count
@@ -61,9 +76,52 @@ def _list_files(repo: str, cache: str) -> tuple[str | None, list[str]]:
     return info.sha, [file.rfilename for file in info.siblings or []]
 
 
+_BAR: Any = _ProgressSender
+
+
 def _download(repo: str, cache: str, commit: str, name: str) -> None:
-    bar: Any = _ProgressSender
-    hf_hub_download(repo, name, revision=commit, cache_dir=cache, tqdm_class=bar)
+    """The hub's client throws a partial file away, so a large one is put in its cache for it to find."""
+    url, folder = hf_hub_url(repo, name, revision=commit), repo_folder_name(repo_id=repo, repo_type="model")
+    file = get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT, retry_on_errors=True)
+    if file.etag and file.size and _SHA256.fullmatch(file.etag):
+        blob, lock = (
+            Path(cache, folder, "blobs", file.etag),
+            Path(cache, ".locks", folder, f"{file.etag}.lock"),
+        )
+        for path in (blob, lock):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        with WeakFileLock(lock):  # the one that the hub's client takes
+            if not blob.exists():
+                _complete(partial := blob.with_suffix(".killcord.incomplete"), url, file)
+                partial.replace(blob)
+    hf_hub_download(repo, name, revision=commit, cache_dir=cache, tqdm_class=_BAR)
+
+
+def _complete(partial: Path, url: str, file: HfFileMetadata) -> None:
+    """Xet is faster, but cannot begin in the middle. What is left from before must pass the hash."""
+    partial.touch()
+    if 0 < partial.stat().st_size <= (file.size or 0):
+        _append_the_rest(partial, url, file)
+        with partial.open("rb") as whole:
+            if hashlib.file_digest(whole, "sha256").hexdigest() == file.etag:
+                return
+    partial.write_bytes(b"")
+    if file.xet_file_data and find_spec("hf_xet") and not constants.HF_HUB_DISABLE_XET:
+        xet_get(
+            incomplete_path=partial,
+            xet_file_data=file.xet_file_data,
+            headers=build_hf_headers(),
+            expected_size=file.size,
+            tqdm_class=_BAR,
+        )
+    else:
+        _append_the_rest(partial, url, file)
+
+
+def _append_the_rest(partial: Path, url: str, file: HfFileMetadata) -> None:
+    with partial.open("r+b") as output:
+        done, headers = output.seek(0, os.SEEK_END), build_hf_headers() | {"Accept-Encoding": "identity"}
+        http_get(url, output, resume_size=done, headers=headers, expected_size=file.size, tqdm_class=_BAR)
 
 
 def _explain(error: BaseException, repo: str, cache: str) -> str:
@@ -93,7 +151,7 @@ def _read_requests(requests: SimpleQueue[bytes]) -> None:
     # Unbuffered: a thread that holds the lock of sys.stdin makes the interpreter abort at exit.
     for line in os.fdopen(sys.stdin.fileno(), "rb", buffering=0):
         requests.put(line)
-    # On KeyboardInterrupt the hub's client ends its Xet session and removes its partial file.
+    # On KeyboardInterrupt the hub's client ends its Xet session, and the partial file is flushed.
     os.kill(os.getpid(), signal.SIGINT)
     time.sleep(_CLEAN_UP_LIMIT)
     os._exit(1)

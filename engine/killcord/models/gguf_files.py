@@ -9,7 +9,10 @@ from typing import Self
 from killcord.models.source import MissingFiles, Source, read_head, wrong_file
 from killcord.values.errors import ModelError
 
-_HEAD_PREFIX = "mtp-"
+_HEAD = "MTP"
+_DRAFTERS = (_HEAD, "DFLASH", "DFLASH2", "EAGLE3", "DSPARK")
+_DRAFTER_SHARE = 0.5  # of its model's weights at most; a small model's head has a third, with the embeddings
+_UNSTATED_BITS = 8  # midway among the usual quants
 _SPLIT_SUFFIX = re.compile(r"-\d{5}-of-(?!0{5})(\d{5})\.gguf$")
 _QUANT = re.compile(
     r"(?<![A-Z0-9])(?:UD-)?"
@@ -78,26 +81,32 @@ class Gguf:
         return self.name.rpartition("/")[2]
 
     @property
-    def is_head(self) -> bool:
-        return self.file.lower().startswith(_HEAD_PREFIX)
+    def bits(self) -> int:
+        stated = re.search(r"\d+", self.quant or "")
+        return int(stated[0]) if stated else _UNSTATED_BITS
+
+    @property
+    def words(self) -> tuple[str, ...]:
+        return tuple(re.findall(r"[^\W_]+", _QUANT.sub("", stem(self.file).upper())))
 
     @property
     def model_words(self) -> tuple[str, ...]:
         """What the names of all quants of one model, and of its heads, have in common."""
-        own = stem(self.file).lower().removeprefix(_HEAD_PREFIX)
-        return tuple(re.findall(r"[^\W_]+", _QUANT.sub("", own.upper())))
+        return tuple(word for word in self.words if word not in _DRAFTERS)
 
 
 def canonical(quant: str) -> str:
     return re.sub(r"^FP(?=16|32)", "F", quant.upper())
 
 
-def list_ggufs(files: Iterable[str]) -> list[Gguf]:
-    return [gguf for gguf in _list_all(files) if not _is_companion(gguf)]
+def list_ggufs(source: Source) -> list[Gguf]:
+    ggufs = _list_all(source.files)
+    return [gguf for gguf in ggufs if not _drafter_kind(gguf, ggufs, source)]
 
 
-def list_heads(files: Iterable[str]) -> list[Gguf]:
-    return [gguf for gguf in _list_all(files) if gguf.is_head]
+def list_heads(source: Source) -> list[Gguf]:
+    ggufs = _list_all(source.files)
+    return [gguf for gguf in ggufs if _drafter_kind(gguf, ggufs, source) == _HEAD]
 
 
 def _list_all(files: Iterable[str]) -> list[Gguf]:
@@ -105,13 +114,28 @@ def _list_all(files: Iterable[str]) -> list[Gguf]:
     # Shortest first: of a model that is offered both whole and split, the whole file is kept.
     for name in sorted((name for name in files if name.lower().endswith(".gguf")), key=len):
         by_stem.setdefault(stem(name), Gguf.named(name))
-    return sorted(by_stem.values(), key=lambda gguf: gguf.name)
+    return sorted((gguf for gguf in by_stem.values() if not _is_companion(gguf)), key=lambda gguf: gguf.name)
 
 
 def _is_companion(gguf: Gguf) -> bool:
-    """A vision projector, a draft head or an importance matrix. Weights made with the last state a quant."""
+    """A vision projector or an importance matrix. Weights made with the last state a quant."""
     file = gguf.file.lower()
-    return "mmproj" in file or gguf.is_head or ("imatrix" in file and gguf.quant is None)
+    return "mmproj" in file or ("imatrix" in file and gguf.quant is None)
+
+
+def _drafter_kind(gguf: Gguf, others: Sequence[Gguf], source: Source) -> str | None:
+    """A whole model's name may have such a word too, though not first. Then the size tells them apart."""
+    kind = next((word for word in gguf.words if word in _DRAFTERS), None)
+    if kind is None or kind == gguf.words[0]:
+        return kind
+    models = (other for other in others if set(other.words) <= set(gguf.model_words))
+    is_small = (_weights(gguf, source) < _DRAFTER_SHARE * _weights(model, source) for model in models)
+    return kind if any(is_small) else None
+
+
+def _weights(gguf: Gguf, source: Source) -> float:
+    """Roughly how many. A quant takes about one bit more than it states."""
+    return 8 * sum(map(source.size, part_names(gguf.name))) / (gguf.bits + 1)
 
 
 def matching(ggufs: Sequence[Gguf], wanted: str | None) -> list[Gguf]:

@@ -1,7 +1,6 @@
 """The MTP head that belongs to a model, where it has a file of its own. A model runs without it too."""
 
 import logging
-import re
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
@@ -12,14 +11,12 @@ from killcord.values.errors import ModelError
 
 logger = logging.getLogger("killcord.models")
 
-_UNSTATED_BITS = 8  # midway among the usual quants
-
 
 def find_head_in(source: Source, name: str) -> Path | None:
     """For the model `name`, one of the files of a repo or a folder."""
-    model, models = Gguf.named(name), gguf_files.list_ggufs(source.files)
+    model, models = Gguf.named(name), gguf_files.list_ggufs(source)
     taken = {_folder(other) for other in models} - {_folder(model), *_folder(model).parents}
-    heads = [head for head in gguf_files.list_heads(source.files) if _folder(head) not in taken]
+    heads = [head for head in gguf_files.list_heads(source) if _folder(head) not in taken]
     if len({other.model_words for other in models}) > 1:
         heads = _named_after(model, heads)
     return _fetch_best(source, model, heads)
@@ -27,9 +24,9 @@ def find_head_in(source: Source, name: str) -> Path | None:
 
 def find_head_beside(path: Path) -> Path | None:
     """For a single file, whose folder may hold anything."""
-    model, names = Gguf.named(path.name), [file.name for file in path.parent.glob("*")]
-    heads = [] if model.is_head else _named_after(model, gguf_files.list_heads(names))
-    return _fetch_best(Source(str(path.parent), path.parent, names), model, heads)
+    folder = Source(str(path.parent), path.parent, (file.name for file in path.parent.glob("*")))
+    model, heads = Gguf.named(path.name), gguf_files.list_heads(folder)
+    return None if model in heads else _fetch_best(folder, model, _named_after(model, heads))
 
 
 def _named_after(model: Gguf, heads: Sequence[Gguf]) -> list[Gguf]:
@@ -44,8 +41,8 @@ def _fetch_best(source: Source, model: Gguf, heads: Sequence[Gguf]) -> Path | No
             all(map(source.can_fetch, gguf_files.part_names(head.name))),
             len(_folder(head).parts) if is_above else -1,
             head.quant == model.quant,
-            -abs(_bits(head) - _bits(model)),
-            _bits(head),
+            -abs(head.bits - model.bits),
+            head.bits,
         )
 
     if not heads:
@@ -60,8 +57,3 @@ def _fetch_best(source: Source, model: Gguf, heads: Sequence[Gguf]) -> Path | No
 
 def _folder(gguf: Gguf) -> PurePosixPath:
     return PurePosixPath(gguf.name).parent
-
-
-def _bits(gguf: Gguf) -> int:
-    stated = re.search(r"\d+", gguf.quant or "")
-    return int(stated[0]) if stated else _UNSTATED_BITS

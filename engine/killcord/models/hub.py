@@ -29,12 +29,13 @@ def cached_snapshots(repo: str) -> Iterator[Source]:
         if folder.name == main or folder.name not in refs.values()
     ]
     for folder in sorted(folders, key=lambda it: (it.name == main, it.stat().st_mtime), reverse=True):
-        yield Source(repo, folder, _known_files(repo, folder))
+        sizes = _listed_sizes(repo, folder.name)
+        yield Source(repo, folder, sizes or visible_files(folder, folder.rglob("*")), sizes=sizes)
 
 
 @contextmanager
 def open_latest_snapshot(repo: str, report: Report) -> Iterator[Source]:
-    """However the block is left, the download has ended and its partial file is gone."""
+    """However the block is left, the download has ended. The next one takes up its partial file."""
     script, job = Path(__file__).with_name("downloader_child.py"), f"The download of {repo}"
     with open_child(script, repo, constants.HF_HUB_CACHE, job=job, report=report) as child:
         commit, files = child.ask({}, f"Looking up {repo}")
@@ -42,16 +43,18 @@ def open_latest_snapshot(repo: str, report: Report) -> Iterator[Source]:
         def download(name: str) -> None:
             child.ask({"commit": commit, "name": name}, f"Downloading {name}")
 
-        yield Source(repo, _storage(repo) / "snapshots" / commit, files, download)
+        yield Source(
+            repo, _storage(repo) / "snapshots" / commit, files, download, _listed_sizes(repo, commit)
+        )
 
 
 def _storage(repo: str) -> Path:
     return Path(constants.HF_HUB_CACHE).absolute() / repo_folder_name(repo_id=repo, repo_type="model")
 
 
-def _known_files(repo: str, folder: Path) -> list[str]:
+def _listed_sizes(repo: str, commit: str) -> dict[str, int]:
     """The hub's own listing shows what a partial download lacks, but not every tool stores one."""
     try:
-        return [file.path for file in get_cached_repo_tree(repo, revision=folder.name)]
+        return {file.path: file.size for file in get_cached_repo_tree(repo, revision=commit)}
     except CachedRepoTreeNotFoundError:
-        return visible_files(folder, folder.rglob("*"))
+        return {}

@@ -1,6 +1,6 @@
 """The files that hold a model, in a folder or a snapshot of a repo, and what can be wrong with them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -15,15 +15,22 @@ class Source:
     """`label` tells it from all other sources. `files` are names under `root`, with forward slashes.
 
     A file may be listed and not yet be on disk. `download` puts it there; without one it is missing.
+    `sizes` are those that the listing states.
     """
 
     def __init__(
-        self, label: str, root: Path, files: Iterable[str], download: Callable[[str], None] | None = None
+        self,
+        label: str,
+        root: Path,
+        files: Iterable[str],
+        download: Callable[[str], None] | None = None,
+        sizes: Mapping[str, int] | None = None,
     ) -> None:
         self.label = label
         self.files = frozenset(files)
         self._root = root
         self._download = download
+        self._sizes = sizes or {}
 
     @classmethod
     def of_folder(cls, folder: Path) -> Self:
@@ -33,6 +40,9 @@ class Source:
 
     def is_local(self, name: str) -> bool:
         return (self._root / name).is_file()
+
+    def size(self, name: str) -> int:
+        return (self._root / name).stat().st_size if self.is_local(name) else self._sizes.get(name, 0)
 
     def can_fetch(self, name: str) -> bool:
         return name in self.files and (self._download is not None or self.is_local(name))
