@@ -1,5 +1,6 @@
 """Run a local language model from trio. Work that nobody waits for stops."""
 
+from killcord.backend.lending import Loan, lend_devices
 from killcord.models import LocalModel
 from killcord.offloading import Offloader
 from killcord.runtime.engine import Engine
@@ -74,6 +75,7 @@ __all__ = [
     "KVType",
     "KillcordError",
     "LiveRequest",
+    "Loan",
     "LocalModel",
     "Logprob",
     "MemoryPlan",
@@ -109,6 +111,7 @@ __all__ = [
     "Usage",
     "UseTool",
     "fetch_model",
+    "lend_devices",
     "open_engine",
     "plan_model",
 ]
