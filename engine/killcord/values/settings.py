@@ -187,3 +187,7 @@ class Settings:
             one for value in self.override_tensor or () for one in re.findall(r".+?=\w+(?:,|\Z)|.+", value)
         )
         return [(pattern, device.rstrip(",")) for pattern, _, device in (one.rpartition("=") for one in each)]
+
+    @property
+    def rpc_workers(self) -> list[str]:
+        return self.rpc.split(",") if self.rpc else []

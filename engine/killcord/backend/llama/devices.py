@@ -41,7 +41,7 @@ class Device(NamedTuple):
 def usable_devices(settings: Settings) -> list[Device]:
     """Those of other machines come first, so that the logits need not cross the network."""
     llama_cpp.llama_backend_init()
-    lent = rpc_devices(settings.rpc.split(",")) if settings.rpc else []
+    lent = rpc_devices(settings.rpc_workers)
     local = [
         call("ggml_backend_dev_get", c_void_p, c_size_t(at))
         for at in range(call("ggml_backend_dev_count", c_size_t))

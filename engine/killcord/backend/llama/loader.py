@@ -16,6 +16,7 @@ from killcord.backend.llama.model import LlamaModel
 from killcord.backend.llama.mtp import MtpHead, SharingMtpHead
 from killcord.backend.llama.planning import Planned, parts_of
 from killcord.backend.llama.recommendations import recommended_sampling
+from killcord.backend.llama.rpc import watched_load
 from killcord.backend.llama.shortlists import DeviceTopK
 from killcord.backend.llama.threads import ThreadGovernor
 from killcord.backend.llama.tokenizer import LlamaTokenizer
@@ -51,7 +52,11 @@ class LlamaLoader:
         if settings.draft is not None:
             helper = _found(settings.draft, report, with_head=False)
         try:
-            with ExitStack() as resources, ExitStack() as helpers:
+            with (
+                watched_load(settings.rpc_workers, settings.stall_seconds),
+                ExitStack() as resources,
+                ExitStack() as helpers,
+            ):
                 planned.make(local, helper, resources, helpers)
                 yield planned, resources, helpers
         except (ModelError, EngineUnavailable) as cause:
