@@ -64,6 +64,9 @@ def model_params(
 
 def _overrides(settings: Settings, host_experts: int) -> Iterator[tuple[str, str]]:
     yield from settings.tensor_overrides
+    # With any override llama.cpp stops pipelining GPUs, which takes four times the compute buffers and can
+    # gain nothing where a step is one batch.
+    yield "^$", "CPU"
     if host_experts:
         yield rf"blk\.({'|'.join(map(str, range(host_experts)))}){EXPERTS}", "CPU"
 
