@@ -25,8 +25,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from support.stand_in import lender
 
 MIB = 2**20
-POOL = 2048
-SHAPES = {"attention": "wide-vocabulary", "window": "window-93m", "hybrid": "hybrid-93m", "MoE": "moe-52m"}
+SHAPES = {"attention": "llama-1b", "window": "window-1b", "hybrid": "hybrid-93m", "MoE": "moe-52m"}
 KILLCORD = [sys.executable, "-m", "killcord_server", "serve"]
 
 
@@ -34,21 +33,19 @@ def tokens(count, seed=0):
     return np.random.default_rng(seed).integers(256, size=count).astype(np.int32)
 
 
-def resident(process):
-    return sum(one.memory_info().rss for one in (process, *process.children(recursive=True)))
+def held(process):
+    """Allocated and resident. A GPU commits all that is allocated, and the stand-in only what is touched."""
+    each = [one.memory_info() for one in (process, *process.children(recursive=True))]
+    return np.sum([(one.data, one.rss) for one in each], axis=0)
 
 
 def planned_and_used(path):
-    """On a stand-in for a GPU, whose processes hold nothing else, once the pool has been filled."""
+    """With default settings on a stand-in for a GPU, which holds nothing else, after a whole batch."""
     with lender() as (process, address):
-        before, settings = (
-            resident(worker := psutil.Process(process.pid)),
-            Settings(rpc=address, kv_tokens=POOL),
-        )
-        with closing(LlamaLoader(path).load(settings, lambda progress: None)) as backend:
-            for start in range(0, POOL, 512):
-                backend.step([Chunk(0, start, tokens(512), backend.info.drafts.batch, 0)])
-            return backend.info.plan.shares[0].total, resident(worker) - before
+        before = held(worker := psutil.Process(process.pid))
+        with closing(LlamaLoader(path).load(Settings(rpc=address), lambda progress: None)) as backend:
+            backend.step([Chunk(0, 0, tokens(backend.info.max_batch), backend.info.drafts.batch, 0)])
+            return backend.info.plan.shares[0].total, held(worker) - before
 
 
 @contextmanager
@@ -72,20 +69,19 @@ def complete(http, length):
 
 
 def compare_windows(path, llama_server):
-    """Killcord takes its pages only as it uses them, so its plan is given too."""
+    """Killcord takes its pages only as it uses them, so its planned pool is added."""
     for ctx in (8192, 32_768, 131_072):
         ours = LlamaLoader(path).plan(Settings(ctx=ctx, kv_tokens=ctx), lambda progress: None)
         with served([llama_server, "-m", path, "-c", str(ctx), "--no-repack"]) as (http, process):
             complete(http, 1)
-            theirs = resident(process)
+            theirs = held(process)[1]
         with served([*KILLCORD, path, "-c", str(ctx)]) as (http, process):
             complete(http, 1)
-            ours_now = resident(process)
-        total = ours.shares[0].total
+            ours_now = held(process)[1]
+        full = ours_now + ours.shares[0].context
         print(
-            f"window, {ctx} tokens: llama-server {theirs / MIB:.0f} MiB; "
-            f"Killcord {ours_now / MIB:.0f} MiB at first, "
-            f"and {total / MIB:.0f} MiB ({total / theirs:.2f}x) of buffers in all, with {ours.slots} slots"
+            f"window, {ctx} tokens: llama-server {theirs / MIB:.0f} MiB; Killcord, with {ours.slots} slots, "
+            f"{ours_now / MIB:.0f} MiB and at most {full / MIB:.0f} ({full / theirs:.2f}x) with a full pool"
         )
 
 
@@ -95,9 +91,8 @@ def main(llama_server):
         for kind, shape in SHAPES.items():
             write_random_model(path, shape, quant="F32" if kind == "MoE" else "Q8_0")
             planned, used = planned_and_used(path)
-            print(
-                f"{kind}: planned {planned / MIB:.0f} MiB, used {used / MIB:.0f} MiB ({planned / used:.2f}x)"
-            )
+            allocated, touched = (f"{size / MIB:.0f} MiB ({planned / size:.2f}x)" for size in used)
+            print(f"{kind}: planned {planned / MIB:.0f} MiB, allocated {allocated}, resident {touched}")
         write_random_model(path, "window-1b", quant="Q8_0")
         compare_windows(path, llama_server)
         write_random_model(path, "long-hybrid")

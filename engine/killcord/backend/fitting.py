@@ -25,7 +25,7 @@ _FEWEST_SLOTS = 4
 _SPARE_IDS = 8
 _TOKENS_PER_ID = 512
 _MOST_SPARE_ID_BYTES = 2**30
-_WINDOWS_SHARE = 0.1  # of all memory, for more windows than the fewest: cached sequences never use theirs
+_WINDOWS_SHARE = 0.03  # of all memory, for more windows than the fewest: cached sequences never use theirs
 _ROLLBACK = 3  # tokens. Each costs every sequence id one more recurrent state.
 
 
