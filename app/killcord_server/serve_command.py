@@ -15,7 +15,7 @@ import trio
 import typer
 from trio_util import run_and_cancelling
 
-from killcord import KillcordError, Settings, fetch_model, open_engine
+from killcord import KillcordError, Settings, fetch_model, open_engine, unused_gpu_advice
 from killcord_server import console, process, server, watchdog
 from killcord_server.flags import from_flags, with_flags
 from killcord_server.http.access import Access
@@ -43,6 +43,8 @@ def serve(models: Annotated[list[str] | None, _MODELS] = None, **flags: Any) -> 
     models = models or [model for model in os.environ.get("KILLCORD_MODEL", "").split(",") if model]
     if not models:
         print(_STRONGER_MODEL, flush=True)
+    if advice := unused_gpu_advice():
+        print(advice, flush=True)
     each = [(model, from_flags(Settings, flags)) for model in models or [DEFAULT_MODEL]]
     trio.run(_watched, each, from_flags(ServerSettings, flags), from_flags(Limits, flags))
 

@@ -1,6 +1,7 @@
 """Run a local language model from trio. Work that nobody waits for stops."""
 
 from killcord.backend.lending import Loan, lend_devices
+from killcord.backend.unused_gpu import unused_gpu_advice
 from killcord.models import LocalModel
 from killcord.offloading import Offloader
 from killcord.runtime.engine import Engine
@@ -110,4 +111,5 @@ __all__ = [
     "fetch_model",
     "lend_devices",
     "open_engine",
+    "unused_gpu_advice",
 ]
