@@ -5,7 +5,7 @@ from killcord.backend.unused_gpu import unused_gpu_advice
 from killcord.models import LocalModel
 from killcord.offloading import Offloader
 from killcord.runtime.engine import Engine
-from killcord.runtime.opening import fetch_model, open_engine
+from killcord.runtime.opening import fetch_model, open_engine, plan_model
 from killcord.runtime.replies import EmbeddingGroup, Group, Reply
 from killcord.values.errors import (
     EngineUnavailable,
@@ -34,6 +34,7 @@ from killcord.values.events import (
     ToolCallStarted,
     Usage,
 )
+from killcord.values.memory_plan import DeviceShare, MemoryPlan
 from killcord.values.messages import Message
 from killcord.values.observer import Observer, Progress
 from killcord.values.outputs import JsonObject, JsonSchema, OneOf, Output, Regex
@@ -57,6 +58,7 @@ __all__ = [
     "ChatRequest",
     "Choice",
     "CompletionRequest",
+    "DeviceShare",
     "DraftSource",
     "EmbeddingGroup",
     "Embeddings",
@@ -77,6 +79,7 @@ __all__ = [
     "Loan",
     "LocalModel",
     "Logprob",
+    "MemoryPlan",
     "Message",
     "ModelError",
     "Observer",
@@ -111,5 +114,6 @@ __all__ = [
     "fetch_model",
     "lend_devices",
     "open_engine",
+    "plan_model",
     "unused_gpu_advice",
 ]
