@@ -23,7 +23,7 @@ class MockHub(ThreadingHTTPServer):
         self.status = None  # The answer to everything, if set.
         self.stalls = False  # Files stop halfway.
         self.uses_xet = False  # Files are said to be in Xet storage, which never answers.
-        self.honours_ranges = True
+        self.without_ranges = set()  # File names that are always sent whole.
         self.offsets = []  # Where each download began.
         self.requests = []
         self.downloads = []
@@ -97,7 +97,7 @@ class _Handler(BaseHTTPRequestHandler):
         if hub.uses_xet:
             headers["X-Xet-Hash"] = hashlib.sha256(data).hexdigest()
             headers["X-Xet-Refresh-Route"] = f"{hub.url}/xet-token"
-        asked = self.headers["Range"] if hub.honours_ranges else None
+        asked = None if name in hub.without_ranges else self.headers["Range"]
         if offset := int(asked.removeprefix("bytes=").removesuffix("-")) if asked else 0:
             headers["Content-Range"] = f"bytes {offset}-{len(data) - 1}/{len(data)}"
         if self.command == "GET":

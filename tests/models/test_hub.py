@@ -185,18 +185,16 @@ def test_a_download_does_not_outlive_a_killed_process_and_then_resumes(hub):
     assert partial_files(hub) == []
 
 
-@pytest.mark.parametrize(
-    ("left", "honours_ranges", "offsets"),
-    [(bytes(1000), True, [1000, 0]), (BIG + b"more", True, [0]), (BIG[:1000], False, [0]), (BIG, True, [])],
-    ids=["damaged", "too long", "no ranges", "whole"],
-)
-def test_whatever_an_earlier_download_left_the_file_is_right(hub, left, honours_ranges, offsets):
-    hub.repos[REPO], hub.honours_ranges = {"m.gguf": BIG}, honours_ranges
-    blobs = hub.cache / "models--owner--model" / "blobs"
-    blobs.mkdir(parents=True)
-    (blobs / f"{hashlib.sha256(BIG).hexdigest()}.killcord.incomplete").write_bytes(left)
-    assert find(REPO).path.read_bytes() == BIG
-    assert (hub.offsets, partial_files(hub)) == (offsets, [])
+def test_whatever_an_earlier_download_left_the_files_are_right(hub):
+    parts = {f"m-0000{number}-of-00004.gguf": BIG + bytes([number]) for number in (1, 2, 3, 4)}
+    damaged, too_long, whole, unranged = parts.values()
+    hub.repos[REPO], hub.without_ranges = parts, {"m-00004-of-00004.gguf"}
+    (blobs := hub.cache / "models--owner--model" / "blobs").mkdir(parents=True)
+    left = {damaged: bytes(1000), too_long: too_long + b"more", whole: whole, unranged: unranged[:1000]}
+    for content, start in left.items():
+        (blobs / f"{hashlib.sha256(content).hexdigest()}.killcord.incomplete").write_bytes(start)
+    assert {path.name: path.read_bytes() for path in find(REPO).path.parent.iterdir()} == parts
+    assert (hub.offsets, partial_files(hub)) == ([1000, 0, 0, 0], [])
 
 
 def test_a_downloader_that_dies_gives_one_line(monkeypatch):

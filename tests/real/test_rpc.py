@@ -3,17 +3,36 @@
 import signal
 import socket
 import struct
+import subprocess
+import sys
 import threading
 from contextlib import contextmanager
 from ctypes import c_char_p, c_void_p
 
+import httpx
 import psutil
 import pytest
 
 import killcord
 from killcord.backend.llama import build, rpc
 from killcord.backend.llama.native import call
+from support.processes import REAL, server_process
 from support.stand_in import lender, skip_without_rpc
+
+LOAD_AND_SILENCE = """
+import os, signal, sys
+from killcord import Settings
+from killcord.backend.llama.loader import LlamaLoader
+
+model, address, worker = sys.argv[1:]
+settings = Settings(rpc=address, kv_tokens=512, stall_seconds=0.4)
+LlamaLoader(model).load(settings, lambda progress: progress.done and os.kill(int(worker), signal.SIGSTOP))
+"""
+
+
+def worker_of(lending):
+    [worker] = psutil.Process(lending.pid).children()
+    return worker
 
 
 def refusal(*endpoints):
@@ -42,11 +61,11 @@ def impostor(answer):
 
 
 def test_each_worker_gives_its_device_and_nobody_else_sees_it(two_stand_ins):
-    before = build.usable_devices()
+    before = build.local_devices()
     devices = rpc.rpc_devices(two_stand_ins)
     names = [call("ggml_backend_dev_description", c_char_p, c_void_p(it)).decode() for it in devices]
     assert names == list(two_stand_ins)
-    assert build.usable_devices() == before
+    assert build.local_devices() == before
 
 
 def test_a_worker_that_this_process_uses_is_found_again_under_any_name(stand_in):
@@ -95,15 +114,46 @@ def test_another_protocol_or_version_is_refused(answer, cause):
         assert cause in refusal(address)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_the_command_lends_on_loopback_until_a_signal(number, monkeypatch):
+def test_the_command_lends_on_loopback_until_ctrl_c(monkeypatch):
     monkeypatch.setenv("KILLCORD_HOST", "127.0.0.2")
     with lender() as (process, address):
-        [worker] = psutil.Process(process.pid).children()
+        worker = worker_of(process)
         assert [f"{it.laddr.ip}:{it.laddr.port}" for it in worker.net_connections()] == [address]
         assert address.startswith("127.0.0.1:")
-        process.send_signal(number)
+        process.send_signal(signal.SIGINT)
         assert process.wait(5) == 0
+        assert not worker.is_running()
+
+
+def test_a_silent_worker_gives_a_503_and_a_killed_one_an_exit_that_names_it(tiny_model, stand_in, capfd):
+    def complete():
+        return httpx.post(f"{url}/v1/completions", json={"prompt": "Hi", "max_tokens": 2}, timeout=20)
+
+    with lender() as (lending, address):
+        flags = ["--rpc", f"{stand_in},{address}", "--kv-tokens", 512, "--slots", 2, "--stall-seconds", 1]
+        with server_process(*REAL, tiny_model("tiny-llama"), *flags) as (server, url):
+            assert complete().status_code == 200
+            (worker := worker_of(lending)).suspend()
+            reply = complete()
+            assert (reply.status_code, httpx.get(f"{url}/health").status_code) == (503, 503)
+            assert "stuck" in reply.text
+            worker.kill()
+            assert (server.wait(5), lending.wait(5)) == (1, 1)
+    errors = capfd.readouterr().err
+    assert f"killcord: lost the RPC worker {address}:" in errors
+    assert "killcord: the RPC worker was ended by signal 9" in errors
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="other systems do not tell how long a connection has been quiet")
+def test_a_worker_that_falls_silent_in_a_load_gives_an_exit_that_names_it(tiny_model):
+    with lender() as (lending, address):
+        worker = worker_of(lending)
+        command = [sys.executable, "-c", LOAD_AND_SILENCE, tiny_model("tiny-llama"), address, str(worker.pid)]
+        load = subprocess.run(command, capture_output=True, text=True, timeout=30)
+        assert load.returncode == 1
+        assert f"killcord: the RPC worker {address} has been silent" in load.stderr
+        lending.terminate()
+        assert lending.wait(5) == 0
         assert not worker.is_running()
 
 

@@ -12,7 +12,7 @@ _CPU, _GPU, _INTEGRATED_GPU = 0, 1, 2  # of ggml_backend_dev_type
 
 
 @dataclass(frozen=True, slots=True)
-class UsableDevice:
+class LocalDevice:
     handle: int
     name: str
     kind: int
@@ -24,12 +24,12 @@ class UsableDevice:
         return f"{self.name} ({model}, {total.value >> 20} MiB)"
 
 
-def usable_devices() -> list[UsableDevice]:
+def local_devices() -> list[LocalDevice]:
     _start()
     count = call("ggml_backend_dev_count", c_size_t)
     handles = (call("ggml_backend_dev_get", c_void_p, c_size_t(index)) for index in range(count))
     return [
-        UsableDevice(
+        LocalDevice(
             handle,
             call("ggml_backend_dev_name", c_char_p, c_void_p(handle)).decode(),
             call("ggml_backend_dev_type", c_int, c_void_p(handle)),
@@ -38,15 +38,15 @@ def usable_devices() -> list[UsableDevice]:
     ]
 
 
-def fastest_devices() -> list[UsableDevice]:
+def fastest_devices() -> list[LocalDevice]:
     """The graphics cards, or else the integrated GPUs, or else the CPU."""
-    devices = usable_devices()
+    devices = local_devices()
     by_kind = ([it for it in devices if it.kind == kind] for kind in (_GPU, _INTEGRATED_GPU, _CPU))
     return next(filter(None, by_kind))
 
 
 def has_gpu() -> bool:
-    return any(device.kind in (_GPU, _INTEGRATED_GPU) for device in usable_devices())
+    return any(device.kind in (_GPU, _INTEGRATED_GPU) for device in local_devices())
 
 
 def backend_named(name: str) -> int | None:

@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 from ctypes import c_bool, c_char_p, c_int, c_size_t, c_void_p
 from typing import NamedTuple
 
-import llama_cpp
-
 from killcord.backend.fitting import Memory
 from killcord.backend.llama import lazy_pool, machine
+from killcord.backend.llama.build import local_devices
 from killcord.backend.llama.native import call
 from killcord.backend.llama.rpc import rpc_devices
 from killcord.values.errors import ModelError
@@ -40,12 +39,8 @@ class Device(NamedTuple):
 
 def usable_devices(settings: Settings) -> list[Device]:
     """Those of other machines come first, so that the logits need not cross the network."""
-    llama_cpp.llama_backend_init()
     lent = rpc_devices(settings.rpc_workers)
-    local = [
-        call("ggml_backend_dev_get", c_void_p, c_size_t(at))
-        for at in range(call("ggml_backend_dev_count", c_size_t))
-    ]
+    local = [device.handle for device in local_devices()]
     found = {handle: _properties(handle) for handle in (*lent, *local)}
     devices = {
         handle: _device(

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from ctypes import c_char_p, c_size_t, c_void_p
 
 from killcord.backend.llama import machine, rpc_sockets
-from killcord.backend.llama.build import UsableDevice, fastest_devices, usable_devices
+from killcord.backend.llama.build import LocalDevice, fastest_devices, local_devices
 from killcord.backend.llama.logs import captured_errors
 from killcord.backend.llama.rpc import rpc_function
 from killcord.values.errors import KillcordError
@@ -20,8 +20,8 @@ from killcord.values.errors import KillcordError
 _POLL_SECONDS = 0.01
 
 
-def _chosen(names: Sequence[str]) -> list[UsableDevice]:
-    devices = {device.name.lower(): device for device in usable_devices()}
+def _chosen(names: Sequence[str]) -> list[LocalDevice]:
+    devices = {device.name.lower(): device for device in local_devices()}
     if unknown := [name for name in names if name.lower() not in devices]:
         offered = ", ".join(device.name for device in devices.values())
         raise KillcordError(f"there is no device {unknown[0]!r}; this machine and build have {offered}")
