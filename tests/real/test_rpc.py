@@ -114,17 +114,6 @@ def test_another_protocol_or_version_is_refused(answer, cause):
         assert cause in refusal(address)
 
 
-def test_the_command_lends_on_loopback_until_ctrl_c(monkeypatch):
-    monkeypatch.setenv("KILLCORD_HOST", "127.0.0.2")
-    with lender() as (process, address):
-        worker = worker_of(process)
-        assert [f"{it.laddr.ip}:{it.laddr.port}" for it in worker.net_connections()] == [address]
-        assert address.startswith("127.0.0.1:")
-        process.send_signal(signal.SIGINT)
-        assert process.wait(5) == 0
-        assert not worker.is_running()
-
-
 def test_a_silent_worker_gives_a_503_and_a_killed_one_an_exit_that_names_it(tiny_model, stand_in, capfd):
     def complete():
         return httpx.post(f"{url}/v1/completions", json={"prompt": "Hi", "max_tokens": 2}, timeout=20)
@@ -145,14 +134,16 @@ def test_a_silent_worker_gives_a_503_and_a_killed_one_an_exit_that_names_it(tiny
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="other systems do not tell how long a connection has been quiet")
-def test_a_worker_that_falls_silent_in_a_load_gives_an_exit_that_names_it(tiny_model):
+def test_a_worker_that_falls_silent_in_a_load_gives_an_exit_that_names_it(tiny_model, monkeypatch):
+    monkeypatch.setenv("KILLCORD_HOST", "127.0.0.2")  # It is the server's, and must not move a worker.
     with lender() as (lending, address):
         worker = worker_of(lending)
+        assert [it.laddr.ip for it in worker.net_connections()] == ["127.0.0.1"]
         command = [sys.executable, "-c", LOAD_AND_SILENCE, tiny_model("tiny-llama"), address, str(worker.pid)]
         load = subprocess.run(command, capture_output=True, text=True, timeout=30)
         assert load.returncode == 1
         assert f"killcord: the RPC worker {address} has been silent" in load.stderr
-        lending.terminate()
+        lending.send_signal(signal.SIGINT)
         assert lending.wait(5) == 0
         assert not worker.is_running()
 

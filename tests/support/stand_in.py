@@ -26,4 +26,6 @@ def lender():
             line = next(line for line in process.stdout if line.startswith("Lending on"))
             yield process, line.split()[2].removesuffix(":")
         finally:
-            process.terminate()
+            if process.poll() is None:
+                process.terminate()
+                assert process.wait(10) == 0

@@ -136,7 +136,9 @@ def _watch(addresses: Sequence[Address], patience: float, clock: int, ended: thr
             for connection in rpc_sockets.sockets_to(address)
         ):
             names = " or ".join(_endpoints[address] for address in addresses)
-            _exit(f"the RPC worker {names} has been silent for {patience:g} s while a model loads")
+            _exit(
+                f"the RPC worker {names} has been silent for {patience:g} s in a load (see --stall-seconds)"
+            )
 
 
 def _on_abort(message: bytes) -> None:
