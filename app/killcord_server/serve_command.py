@@ -15,7 +15,15 @@ import trio
 import typer
 from trio_util import run_and_cancelling
 
-from killcord import KillcordError, LocalModel, Settings, fetch_model, open_engine, plan_model
+from killcord import (
+    KillcordError,
+    LocalModel,
+    Settings,
+    fetch_model,
+    open_engine,
+    plan_model,
+    unused_gpu_advice,
+)
 from killcord_server import console, process, server, watchdog
 from killcord_server.flags import from_flags, with_flags
 from killcord_server.http.access import Access
@@ -53,6 +61,8 @@ def serve(
     ]
     if not models:
         print(_STRONGER_MODEL, flush=True)
+    if advice := unused_gpu_advice():
+        print(advice, flush=True)
     each = [(model, from_flags(Settings, flags)) for model in models or [DEFAULT_MODEL]]
     if dry_run:
         trio.run(_print_plans, each)

@@ -1,6 +1,7 @@
 """Run a local language model from trio. Work that nobody waits for stops."""
 
 from killcord.backend.lending import Loan, lend_devices
+from killcord.backend.unused_gpu import unused_gpu_advice
 from killcord.models import LocalModel
 from killcord.offloading import Offloader
 from killcord.runtime.engine import Engine
@@ -114,4 +115,5 @@ __all__ = [
     "lend_devices",
     "open_engine",
     "plan_model",
+    "unused_gpu_advice",
 ]
