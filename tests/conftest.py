@@ -1,5 +1,7 @@
 import functools
+import gc
 import signal
+import sys
 
 import pytest
 from hypothesis import settings
@@ -11,6 +13,22 @@ settings.load_profile("seeded")
 
 # A shell's background job ignores Ctrl-C, and so would every process that the tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    """The SDKs and the collected tests stay to the end, and each full garbage collection would walk them."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def bytecode_for_child_processes(tmp_path_factory):
+    """Where Python may not write bytecode, each process would compile all that it imports again."""
+    with pytest.MonkeyPatch.context() as patch:
+        if sys.dont_write_bytecode:
+            patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+            patch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path_factory.mktemp("bytecode")))
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 
 from killcord.backend.llama.loader import LlamaLoader
@@ -8,8 +10,13 @@ REAL = ["tiny-llama", "tiny-gemma3", "tiny-qwen35", "tiny-mamba"]
 
 
 @pytest.fixture(params=SCRIPTED + REAL)
-def model(request, tiny_model):
+def new_model(request, tiny_model):
     """Every kind of memory, scripted and real. Each has a token for each byte, and ChatML."""
     if request.param in SCRIPTED:
-        return ScriptedBackend(memory=request.param, sequence_ids=24)
-    return LlamaLoader(tiny_model(request.param))
+        return partial(ScriptedBackend, memory=request.param, sequence_ids=24)
+    return partial(LlamaLoader, tiny_model(request.param))
+
+
+@pytest.fixture
+def model(new_model):
+    return new_model()

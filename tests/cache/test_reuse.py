@@ -75,8 +75,14 @@ async def test_a_document_inside_one_message_is_not_computed_from_the_third_ques
                 assert result.usage.cached_tokens >= len(document) - (64 if index == 2 else NEAR)
 
 
-@pytest.mark.parametrize("client", ["appends", "drops the reasoning", "edits its last message"])
-async def test_a_long_conversation_keeps_its_spacing(model, client):
+async def test_a_long_conversation_keeps_its_spacing(new_model):
+    """Side by side, since each engine is slow and takes only one core."""
+    async with trio.open_nursery() as nursery:
+        for client in ("appends", "drops the reasoning", "edits its last message"):
+            nursery.start_soon(check_spacing, new_model(), client)
+
+
+async def check_spacing(model, client):
     async with probing(model, checkpoint_step=400) as probe:
         history = [SYSTEM]
         for turn in range(100):
@@ -91,11 +97,11 @@ async def test_a_long_conversation_keeps_its_spacing(model, client):
             positions = [
                 checkpoint.position for _, checkpoint in cache.checkpoints.along(latest, latest.held)
             ]
-            assert len(positions) <= length_of(conversation) / 400 + 8
+            assert len(positions) <= length_of(conversation) / 400 + 8, client
         # Wherever a retry branches off, a checkpoint is less than a step and a turn away.
         for end in (160, 120, 80, 40, 10, 2):
             retry = [*conversation[: end - 1], *user("Another question.")]
-            assert (await probe.ask(retry)).usage.cached_tokens > length_of(retry[:-1]) - 400 - 70
+            assert (await probe.ask(retry)).usage.cached_tokens > length_of(retry[:-1]) - 400 - 70, client
 
 
 async def test_fifty_chats_level_off_under_a_small_budget(model):

@@ -50,11 +50,15 @@ def deliver(number, process):
     wait_until(lambda: "ShdPnd:\t0000000000000000" in Path(f"/proc/{process.pid}/status").read_text())
 
 
-@pytest.mark.parametrize(("trouble", "when"), [("gil", "status"), ("thread", "exit")])
-def test_sigterm_ends_a_server_that_is_stuck(trouble, when):
-    with troubled(trouble, when, drain_seconds=0) as process:
-        process.send_signal(TERM)
-        assert process.wait(30) == -KILL
+def test_sigterm_ends_a_server_that_is_stuck():
+    """Two at once, since each takes the watchdog's whole wait."""
+    with (
+        troubled("gil", "status", drain_seconds=0) as serving,
+        troubled("thread", "exit", drain_seconds=0) as exiting,
+    ):
+        serving.send_signal(TERM)
+        exiting.send_signal(TERM)
+        assert (serving.wait(30), exiting.wait(30)) == (-KILL, -KILL)
 
 
 @pytest.mark.parametrize("when", ["fetch", "load"])
