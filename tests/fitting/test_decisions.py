@@ -159,7 +159,7 @@ def test_a_gpu_that_shares_the_ram_counts_against_both():
 
 def test_weights_beyond_the_ram_run_from_their_file_with_a_warning():
     placement, _, _, given_up = QWEN_30B_A3B.fit(ram=16)
-    assert placement.pool == 32_768
+    assert (placement.pool, placement.is_paged) == (32_768, True)
     assert "too little memory" in given_up[-1]
 
 
@@ -194,3 +194,16 @@ def test_no_card_is_ever_overfilled_and_things_go_in_their_order(model, cards, r
     if placement.pool < model.length:
         assert placement.slots == (4 if model.state else 16)
         assert any("pool" in what for what in given_up)
+
+
+def test_layers_return_to_a_gpu_once_a_short_ram_has_shrunk_the_pool():
+    placement = LLAMA_8B.fit([6.5], ram=7.3, is_in_ram=True).placement
+    assert (placement.layers, placement.batch, placement.is_paged) == ((33,), 512, False)
+
+
+def test_paged_weights_get_most_of_the_ram_and_cannot_be_copied_into_it():
+    placement, (footprint,), *_ = LLAMA_8B.fit(ram=6.5)
+    assert placement.is_paged
+    assert footprint.context < 1.2 * GIB
+    with pytest.raises(ModelError, match="of RAM"):
+        QWEN_30B_A3B.fit(ram=16, load_mode="none")

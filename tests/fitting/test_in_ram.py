@@ -1,5 +1,6 @@
 """Plans for llama.cpp on the CPU, and the settings that change them."""
 
+import logging
 import subprocess
 import sys
 from contextlib import closing
@@ -18,6 +19,7 @@ from killcord.backend.llama.loader import LlamaLoader
 from killcord.backend.protocol import Chunk
 from killcord.scheduling.scheduler import Scheduler
 from killcord.testing import ScriptedBackend
+from killcord.testing.random_weights import write_random_model
 from support.drafts import undrafted_logits
 from support.engines import collect
 from support.reuse import TOLERANCE, prose
@@ -164,3 +166,24 @@ async def test_after_a_device_fails_the_model_is_set_up_again(tiny_model, monkey
 def test_large_checkpoints_stand_further_apart(state_bytes, given, step):
     model = ScriptedBackend(memory="window").load(settings := Settings(checkpoint_step=given), None).info
     assert Scheduler(replace(model, state_bytes=state_bytes), settings).cache.checkpoints._step == step
+
+
+def test_weights_beyond_the_ram_are_not_repacked_into_it(tmp_path, monkeypatch, caplog):
+    write_random_model(path := tmp_path / "model.gguf", "moe-52m", quant="Q4_0")
+    monkeypatch.setattr(machine, "spare_memory", lambda mapped: 10 * MIB)
+    caplog.set_level(logging.DEBUG, "killcord.llama")
+    with loaded(path) as backend:
+        assert "too little memory" in backend.info.plan.given_up[-1]
+    assert "CPU_Mapped model buffer" in caplog.text
+    assert "REPACK" not in caplog.text.rpartition("llama_model_loader: loaded meta data")[2]
+
+
+async def test_a_model_with_a_table_of_positions_is_not_stretched():
+    plan = await killcord.plan_model("sentence-transformers/all-MiniLM-L6-v2", Settings(rope_scale=4))
+    assert plan.ctx == 256
+
+
+@pytest.mark.parametrize("split", ["0,1", ",".join("1" * 17)])
+async def test_a_split_is_ignored_where_there_is_nothing_to_split(split, tiny_model):
+    settings = Settings(tensor_split=split, device="none")
+    assert len((await killcord.plan_model(tiny_model("tiny-llama"), settings)).shares) == 1

@@ -61,7 +61,7 @@ def test_layers_go_to_the_ram_where_there_are_no_experts(tiny_model, stand_in):
     ("settings", "layers", "is_mostly_in_ram"),
     [
         ({"tensor_split": "2,1"}, [6, 3, 0], False),
-        ({"split_mode": "none"}, [9, 0], False),
+        ({"split_mode": "none", "tensor_split": "0,1"}, [9, 0], False),
         ({"device": "RPC1", "gpu_layers": 2}, [2, 7], True),
         ({"device": "none"}, [9], True),
         ({"device": "RPC0", "cpu_moe_layers": 6}, [9, 0], True),

@@ -4,6 +4,7 @@ The choices stand on a ladder, from all that is wanted down to the least that ru
 fits is taken: fewer ids and slots, then a smaller pool, then experts in RAM, and then whole layers.
 """
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -69,6 +70,7 @@ class Placement:
     rollback: int = 0
     layers: tuple[int, ...] = ()  # on each device, which are the model's last ones
     host_experts: int = 0  # so many first layers have their experts in RAM
+    is_paged: bool = False  # the weights do not fit the RAM, and so must stay as they are in their file
 
     @property
     def ids(self) -> int:
@@ -104,14 +106,15 @@ class Fitter:
             replace(id_rungs[-1], pool=pool) for pool in self._smaller_pools(best.pool, self._floor())
         ]
         sizes = [*id_rungs, *pool_rungs]
-        placement = self._first(sizes, self._fits)
-        if not self._fits_devices(placement):
-            placement = self._first(list(self._offloads(sizes[-1])), self._fits_devices)
+        placement = self._offloaded(on_devices := self._first(sizes, self._fits))
         if not self._fits(placement):
-            pools = self._smaller_pools(placement.pool, self._floor(_SMALLEST_POOL))
-            last = self._first([placement, *(replace(placement, pool=pool) for pool in pools)], self._fits)
-            # Where the weights alone are too large the system pages them in, and a small pool cannot help.
-            placement = last if self._fits(last) or self._overflow(placement) else placement
+            pools = [placement.pool, *self._smaller_pools(placement.pool, self._floor(_SMALLEST_POOL))]
+            rungs = [replace(placement, pool=pool) for pool in pools]
+            if self._fits(placement := self._first(rungs, self._fits)):
+                again = self._offloaded(replace(on_devices, pool=placement.pool))  # More may fit on them now.
+                placement = again if self._fits(again) else placement
+            else:
+                placement = replace(self._first(rungs, self._leaves_room_for_paging), is_paged=True)
         if overflow := self._overflow(placement):
             raise ModelError(overflow)
         given_up = tuple(self._given_up(best, placement))
@@ -122,7 +125,7 @@ class Fitter:
         slots, batch = settings.slots or DEFAULT_SLOTS, settings.batch or BATCH
         pool = settings.kv_tokens or max(min(settings.ctx or model.length, model.length), AGENT_TOKENS)
         if model.embeds:  # Nothing outlasts a step, so the pool is one batch, which must hold any one input.
-            pool = max(BATCH, min(settings.ctx or _LONGEST_EMBEDDED, model.length))
+            pool = batch = max(BATCH, min(settings.ctx or _LONGEST_EMBEDDED, model.length))
         ids = max((settings.kv_tokens or min(pool, AGENT_TOKENS)) // _TOKENS_PER_ID, slots + _SPARE_IDS)
         own = int(not model.embeds and slots < MAX_SEQUENCES - 1)
         if model.can_fork and 1 < slots < MAX_SEQUENCES - MOST_FILLERS:
@@ -174,19 +177,24 @@ class Fitter:
         step = max(1, pool // _POOL_RUNGS // 1024) * 1024
         return [*range((pool - 1) // step * step, floor, -step), floor]
 
+    def _offloaded(self, placement: Placement) -> Placement:
+        if self._fits_devices(placement):
+            return placement
+        return self._first(list(self._offloads(placement)), self._fits_devices)
+
     def _offloads(self, placement: Placement) -> Iterator[Placement]:
         """From one that has all on the devices."""
-        settings, count = self._settings, len(self._model.dense)
+        settings, count, batch = self._settings, len(self._model.dense), placement.batch
+        yield (placement := self._with_layers(placement, settings.gpu_layers, anew=True))
         if not self._model.embeds:
             placement = replace(placement, batch=settings.batch or _OFFLOADING_BATCH)
-        yield (placement := self._with_layers(placement, settings.gpu_layers, anew=True))
         if settings.cpu_moe_layers is None:
             for layer in (layer for layer, size in enumerate(self._model.experts) if size):
                 placement = self._with_layers(replace(placement, host_experts=layer + 1), settings.gpu_layers)
                 yield placement
         if settings.gpu_layers is None:
             yield from (self._with_layers(placement, layers) for layers in reversed(range(1, count)))
-            yield replace(placement, layers=(), host_experts=0, batch=settings.batch or BATCH)
+            yield replace(placement, layers=(), host_experts=0, batch=batch)
 
     def _with_layers(self, placement: Placement, count: int | None, *, anew: bool = False) -> Placement:
         """Shares out the last layers so that each device is about equally full."""
@@ -205,8 +213,8 @@ class Fitter:
             for layer in layers
         ]
         shares = [max(1, one.room - compute) for one, compute in zip(devices, self._computes, strict=True)]
-        if split := self._settings.tensor_shares:
-            sizes, shares = [1] * len(sizes), [round(1e6 * share) for share in split][: len(devices)]
+        if len(devices) > 1 and (split := self._settings.tensor_shares):
+            sizes, shares = [1] * len(sizes), [math.ceil(1e6 * share) for share in split]
         middles = [end - size / 2 for end, size in zip(accumulate(sizes), sizes, strict=True)]
         ends = [bisect_left(middles, sum(sizes) * end / sum(shares)) for end in accumulate(shares)]
         counts = [end - start for start, end in pairwise([0, *ends])]
@@ -226,6 +234,11 @@ class Fitter:
         spared = used.context if placement.pool > self._floor() else 0
         return self._fits_devices(placement) and sum(used) + spared <= self._ram.room
 
+    def _leaves_room_for_paging(self, placement: Placement) -> bool:
+        """Where the weights alone are too large, the system reads them from their file again and again."""
+        used = self._in_ram(placement)
+        return 4 * (used.context + used.compute) <= self._ram.room
+
     def _in_ram(self, placement: Placement) -> Footprint:
         *footprints, own = self._measure(placement)
         shared = [one for one, device in zip(footprints, self._devices, strict=True) if device.is_in_ram]
@@ -233,7 +246,8 @@ class Fitter:
 
     def _overflow(self, placement: Placement) -> str | None:
         in_ram = self._in_ram(placement)
-        needs = [*map(sum, self._measure(placement)[:-1]), in_ram.context + in_ram.compute]
+        pageable = in_ram.weights if self._settings.load_mode in (None, "mmap") else 0
+        needs = [*map(sum, self._measure(placement)[:-1]), sum(in_ram) - pageable]
         for memory, need in zip([*self._devices, self._ram], needs, strict=True):
             if need > memory.most:
                 layers = "" if memory is self._ram else ", or leave out --gpu-layers and --cpu-moe-layers"

@@ -8,7 +8,7 @@ import llama_cpp
 from killcord.backend.llama.logs import captured_errors
 from killcord.backend.llama.native import call
 
-_CPU, _GPU, _INTEGRATED_GPU = 0, 1, 2  # of ggml_backend_dev_type
+_CPU, GPU, INTEGRATED_GPU = 0, 1, 2  # of ggml_backend_dev_type
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,12 +41,12 @@ def local_devices() -> list[LocalDevice]:
 def fastest_devices() -> list[LocalDevice]:
     """The graphics cards, or else the integrated GPUs, or else the CPU."""
     devices = local_devices()
-    by_kind = ([it for it in devices if it.kind == kind] for kind in (_GPU, _INTEGRATED_GPU, _CPU))
+    by_kind = ([it for it in devices if it.kind == kind] for kind in (GPU, INTEGRATED_GPU, _CPU))
     return next(filter(None, by_kind))
 
 
 def has_gpu() -> bool:
-    return any(device.kind in (_GPU, _INTEGRATED_GPU) for device in local_devices())
+    return any(device.kind in (GPU, INTEGRATED_GPU) for device in local_devices())
 
 
 def backend_named(name: str) -> int | None:

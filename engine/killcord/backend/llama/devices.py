@@ -7,13 +7,12 @@ from typing import NamedTuple
 
 from killcord.backend.fitting import Memory
 from killcord.backend.llama import lazy_pool, machine
-from killcord.backend.llama.build import local_devices
+from killcord.backend.llama.build import GPU, INTEGRATED_GPU, fastest_devices, local_devices
 from killcord.backend.llama.native import call
 from killcord.backend.llama.rpc import rpc_devices
 from killcord.values.errors import ModelError
 from killcord.values.settings import Settings
 
-_GPU, _INTEGRATED = 1, 2
 # Drivers take memory at the first step that no buffer shows, and a lack of it then ends the process.
 _MARGIN, _SMALL_MARGIN, _SMALL_CARD = 2**30, 2**29, 5 * 2**30
 _RAM_MARGIN = 2**29
@@ -47,20 +46,15 @@ def usable_devices(settings: Settings) -> list[Device]:
             handle, f"RPC{lent.index(handle)}" if handle in lent else its.name.decode(), its, settings
         )
         for handle, its in found.items()
-        if its.type in (_GPU, _INTEGRATED)
+        if its.type in (GPU, INTEGRATED_GPU)
     }
     if settings.device:
         chosen = list(_named(settings.device, list(devices.values())))
     else:
-        # One card can be seen through two backends. An integrated GPU would only hold a real one back.
-        cards = {
-            found[handle].id or handle: handle for handle in reversed(local) if found[handle].type == _GPU
-        }
-        chosen = [
-            devices[handle]
-            for handle in (*lent, *(reversed(cards.values()) if cards else local))
-            if handle in devices
-        ]
+        cards: dict[object, int] = {}
+        for card in fastest_devices():  # One can be seen through two backends.
+            cards.setdefault(found[card.handle].id or card.handle, card.handle)
+        chosen = [devices[handle] for handle in (*lent, *cards.values()) if handle in devices]
     if len(settings.tensor_shares) > len(chosen) > 0:
         raise ModelError(f"--tensor-split has {len(settings.tensor_shares)} parts, for {len(chosen)} devices")
     return chosen[: 1 if settings.split_mode == "none" else None]
@@ -95,6 +89,6 @@ def _properties(handle: int) -> _Properties:
 def _device(handle: int, name: str, properties: _Properties, settings: Settings) -> Device:
     most = min(properties.free, settings.gpu_bytes or properties.free)
     room = min(most, properties.free - (_SMALL_MARGIN if properties.total < _SMALL_CARD else _MARGIN))
-    is_in_ram = properties.type == _INTEGRATED or name.startswith("MTL")
+    is_in_ram = properties.type == INTEGRATED_GPU or name.startswith("MTL")
     label = f"{name} ({properties.description.decode(errors='replace')})"
     return Device(handle, name, Memory(label, max(0, room), most, is_in_ram))

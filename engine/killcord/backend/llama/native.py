@@ -4,18 +4,29 @@ import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import c_bool, c_char_p, c_int64, c_size_t, c_void_p
+from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import llama_cpp
+from llama_cpp._ctypes_extensions import load_shared_library
 
 
 class _GgufParams(ctypes.Structure):
     _fields_ = (("no_alloc", c_bool), ("context", c_void_p))
 
 
+@cache
+def _library_of(name: str) -> ctypes.CDLL:
+    """Windows does not look for a function in the libraries that another depends on."""
+    ggml = (load_shared_library(part, llama_cpp.llama_cpp._base_path) for part in ("ggml-base", "ggml"))
+    library: ctypes.CDLL = next(it for it in chain([llama_cpp.llama_cpp._lib], ggml) if hasattr(it, name))
+    return library
+
+
 def call(name: str, result: Any, *arguments: Any) -> Any:
-    function = llama_cpp.llama_cpp._lib[name]
+    function = _library_of(name)[name]
     function.restype = result
     return function(*arguments)
 

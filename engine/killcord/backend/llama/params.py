@@ -43,7 +43,7 @@ def model_params(
     params: Any = llama_cpp.llama_model_default_params()
     devices = devices if layers is None or layers else ()
     params.n_gpu_layers = -1 if layers is None else sum(layers)
-    shares = layers or settings.tensor_shares or [device.memory.room for device in devices]
+    shares = layers or [device.memory.room for device in devices]
     params.tensor_split = (ctypes.c_float * llama_cpp.llama_max_devices())(*shares)
     params.split_mode = getattr(llama_cpp, f"LLAMA_SPLIT_MODE_{settings.split_mode.upper()}")
     if settings.load_mode:

@@ -54,7 +54,13 @@ class Planned:
             ):
                 raise ModelError(f"{local.name} ({model.description}) neither generates text nor embeds it")
             self._guesser = self._find_guesser(model, helpers)
-            self.length, self._layers = model.stretched_length(self.settings), model.layers
+            self._sizes = {
+                name: size for path in self._files.descriptors for name, size in tensor_sizes(path).items()
+            }
+            # A position beyond a learnt table of them would abort the process.
+            is_stretchable = "position_embd.weight" not in self._sizes
+            self.length = model.stretched_length(self.settings) if is_stretchable else model.context_length
+            self._layers = model.layers
             self._fit(model)
 
     @property
@@ -66,7 +72,9 @@ class Planned:
         return self._is_all_on_gpu(self.placement)
 
     def load_model(self, resources: ExitStack) -> LlamaModel:
-        return self._model(self.placement.layers, self.placement.host_experts, resources, self._report)
+        wanted = self._model_params(self.placement.layers, self.placement.host_experts)
+        wanted.use_extra_bufts = not self.placement.is_paged
+        return resources.enter_context(_loaded(self._local.name, self._files, wanted, self._report))
 
     def load_guesser(self, model: LlamaModel, resources: ExitStack) -> LlamaModel:
         if not (self._helper and self._helper_files):
@@ -150,11 +158,10 @@ class Planned:
 
     def _facts(self, model: LlamaModel) -> ModelFacts:
         dense, experts = [0] * model.layers, [0] * model.layers
-        sizes = {name: size for path in self._files.descriptors for name, size in tensor_sizes(path).items()}
-        for name, size in sizes.items():
+        for name, size in self._sizes.items():
             if (layer := re.match(r"blk\.(\d+)\.", name)) and int(layer[1]) < model.layers:
                 (experts if re.search(params.EXPERTS, name) else dense)[int(layer[1])] += size
-        dense[-1] += sizes.get("output.weight", sizes.get("token_embd.weight", 0))
+        dense[-1] += self._sizes.get("output.weight", self._sizes.get("token_embd.weight", 0))
         return ModelFacts(
             model.name,
             self.length,
@@ -203,15 +210,14 @@ class Planned:
 
     def _outline(self, layers: Sequence[int] | None, host_experts: int) -> LlamaModel:
         if (key := (layers, host_experts)) not in self._outlines:
-            self._outlines[key] = self._model(layers, host_experts, self._resources, None)
+            outline = _loaded(self._local.name, self._files, self._model_params(layers, host_experts), None)
+            self._outlines[key] = self._resources.enter_context(outline)
         return self._outlines[key]
 
-    def _model(
-        self, layers: Sequence[int] | None, host_experts: int, resources: ExitStack, report: Report | None
-    ) -> LlamaModel:
+    def _model_params(self, layers: Sequence[int] | None, host_experts: int) -> llama_cpp.llama_model_params:
         wanted = params.model_params(self.settings, self.devices, layers, host_experts)
         wanted.load_mtp = self.settings.drafts and not self._helper
-        return resources.enter_context(_loaded(self._local.name, self._files, wanted, report))
+        return wanted
 
     def _helper_model(
         self,
@@ -221,10 +227,11 @@ class Planned:
         resources: ExitStack,
         report: Report | None,
     ) -> LlamaModel:
-        """It is small and runs often, so all of it goes where its model's last layers are."""
+        """It is small and runs often, so all of it goes on the device with the most room."""
         settings = replace(self.settings, override_tensor=None, tensor_split=None)
         on_devices = placement is None or any(placement.layers)
-        wanted = params.model_params(settings, self.devices[-1:], None if on_devices else ())
+        roomiest = sorted(self.devices, key=lambda device: device.memory.room)[-1:]
+        wanted = params.model_params(settings, roomiest, None if on_devices else ())
         wanted.load_mtp = True
         return resources.enter_context(_loaded(helper.name, files, wanted, report))
 
