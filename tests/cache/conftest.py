@@ -10,16 +10,21 @@ SCRIPTED = ["attention", "window", "recurrent"]
 REAL = ["tiny-llama", "tiny-gemma3", "tiny-qwen35", "tiny-mamba"]
 
 
-@pytest.fixture(params=[*SCRIPTED, *REAL, "hybrid on two GPUs"])
-def new_model(request, tiny_model):
-    """Every kind of memory, scripted and real. Each has a token for each byte, and ChatML."""
+def loader(request):
+    """Each has a token for each byte, and ChatML."""
     if request.param in SCRIPTED:
-        return partial(ScriptedBackend, memory=request.param, sequence_ids=24)
+        return ScriptedBackend(memory=request.param, sequence_ids=24)
     if request.param in PLACED:
-        return partial(Placed, request.param, request)
-    return partial(LlamaLoader, tiny_model(request.param))
+        return Placed(request.param, request)
+    return LlamaLoader(request.getfixturevalue("tiny_model")(request.param))
 
 
-@pytest.fixture
-def model(new_model):
-    return new_model()
+@pytest.fixture(params=[*SCRIPTED, *REAL, "hybrid on two GPUs"])
+def model(request):
+    """Every kind of memory, scripted and real."""
+    return loader(request)
+
+
+@pytest.fixture(params=SCRIPTED + REAL)
+def new_model(request):
+    return partial(loader, request)
