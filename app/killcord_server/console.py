@@ -73,6 +73,7 @@ def announce(name: str, info: EngineInfo, others: Sequence[str], urls: Sequence[
         f"{name}: {info.description}",
         *(info.plan.lines() if info.plan else ()),
         f"A queue of {info.queue}{ram}",
+        *([] if info.dimensions else [f"Format of replies: {info.format}"]),
         *(f"{other}: loaded on first use" for other in others),
         f"Serving on {' and '.join(urls)} (OpenAI base URL: {urls[0]}/v1)",
     ]

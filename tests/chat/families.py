@@ -1,6 +1,6 @@
-"""A small template of our own for each format, and the real ones where they are at hand.
+"""A small template of our own for each kind of format, and the real ones where they are at hand.
 
-Nothing here is taken from the table of formats, or the tests would only show that it equals itself.
+Nothing here is taken from what Killcord learns, or the tests would only show that it equals itself.
 """
 
 from pathlib import Path
@@ -18,6 +18,12 @@ _QUOTED = (
     "{% elif v is sequence %}[{% for x in v %}{{ value(x) }}{{ ',' if not loop.last }}{% endfor %}]"
     "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
 )
+_NESTED = (
+    "{% macro value(v) %}{% if v is string %}{{ v }}{% elif v is mapping %}"
+    "{% for k, x in v | items %}<|x|><{{ k }}>{{ value(x) }}<|x|></{{ k }}>{% endfor %}"
+    "{% elif v is sequence %}{% for x in v %}<|x|><item>{{ value(x) }}<|x|></item>{% endfor %}"
+    "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
+)
 
 
 def _template(call, think=None, *, before="", between="", after="", text="{{ m.content }}", top="", check=""):
@@ -30,7 +36,7 @@ def _template(call, think=None, *, before="", between="", after="", text="{{ m.c
         + "{% if m.role == 'assistant' %}" + text + "{% else %}{{ m.content }}{% endif %}"
         "{% if m.tool_calls %}" + before + "{% for c in m.tool_calls %}"
         "{{ '" + between + "' if not loop.first }}" + call + "{% endfor %}" + after + "{% endif %}"
-        "<|im_end|>{% endfor %}<|im_start|>assistant{{ '\n' }}"
+        "<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant{{ '\n' }}{% endif %}"
     )  # fmt: skip
 
 
@@ -87,6 +93,24 @@ OWN = {
         "{{ raise_exception('an id has nine characters') if c.id | length != 9 }}"
     ),
     "Mistral": _template(f"[TOOL_CALLS]{_NAME}[ARGS]{_JSON}", ("[THINK]", "[/THINK]")),
+    "Mistral list": _template(
+        f'{{"name": "{_NAME}", "arguments": {_JSON}, "id": "{{{{ c.id }}}}"}}',
+        before="[TOOL_CALLS][",
+        between=", ",
+        after="]",
+    ),
+    "nested tags": _template(
+        f'<invoke name="{_NAME}">{{{{ value(c.function.arguments) }}}}</invoke>',
+        top=_NESTED,
+        before="<calls>",
+        after="</calls>",
+    ),
+    "Python": _template(
+        f"{_NAME}({_PAIRS}{{{{ k }}}}={{{{ ([v] | string)[1:-1] }}}}{{{{ ', ' if not loop.last }}}}{{% endfor %}})",
+        before="<|call_start|>[",
+        between=", ",
+        after="]<|call_end|>",
+    ),
     "Llama 3": _template(
         f'{{"name": "{_NAME}", "parameters": {_JSON}}}',
         text="{{ m.content if not m.tool_calls }}",
@@ -95,32 +119,34 @@ OWN = {
     ),
 }
 
-# Each one's format, and whether it writes back the reasoning of a turn with calls.
+# Whether each writes back the reasoning of a turn with calls.
 REAL = {
-    "GLM-4.7-Flash": ("GLM", True),
-    "HuggingFaceTB-SmolLM3-3B": ("generic", True),
-    "LFM2.5-Instruct": ("LFM2", True),
-    "Mistral-Small-3.2-24B-Instruct-2506": ("Mistral with ids", False),
-    "Qwen-Qwen2.5-7B-Instruct": ("Hermes", False),
-    "Qwen-Qwen3-0.6B": ("Hermes", True),
-    "Qwen3-Coder": ("Qwen XML", False),
-    "Qwen3.5-4B": ("Qwen XML", True),
-    "deepseek-ai-DeepSeek-V3.1": ("DeepSeek", False),
-    "google-gemma-2-2b-it": ("generic", False),
-    "google-gemma-4-31B-it": ("Gemma 4", True),
-    "meta-llama-Llama-3.1-8B-Instruct": ("Llama 3", False),
-    "microsoft-Phi-3.5-mini-instruct": ("generic", False),
-    "mistralai-Ministral-3-14B-Reasoning-2512": ("Mistral", True),
-    "openai-gpt-oss-120b": ("Harmony", True),
+    "GLM-4.7-Flash": True,
+    "HuggingFaceTB-SmolLM3-3B": True,
+    "LFM2.5-Instruct": True,
+    "Mistral-Small-3.2-24B-Instruct-2506": False,
+    "Qwen-Qwen2.5-7B-Instruct": False,
+    "Qwen-Qwen3-0.6B": True,
+    "Qwen3-Coder": False,
+    "Qwen3.5-4B": True,
+    "deepseek-ai-DeepSeek-V3.1": False,
+    "google-gemma-2-2b-it": False,
+    "google-gemma-4-31B-it": True,
+    "meta-llama-Llama-3.1-8B-Instruct": False,
+    "microsoft-Phi-3.5-mini-instruct": False,
+    "mistralai-Ministral-3-14B-Reasoning-2512": True,
+    "openai-gpt-oss-120b": True,
 }
 REASONING = ["Hermes", "Qwen XML", "GLM", "Harmony", "Gemma 4", "DeepSeek", "Mistral"]
-FACTS = {name: (name, name in REASONING) for name in OWN} | REAL
-every_template = pytest.mark.parametrize("name", FACTS)
+KEEPS_REASONING = {name: name in REASONING for name in OWN} | REAL
+_FOLDER = Path(__file__).parents[3] / "shared" / "templates"
+_PATHS = {path.stem: path for path in sorted(_FOLDER.rglob("*.jinja"))}
+all_real_templates = pytest.mark.parametrize("name", _PATHS or REAL)
+every_template = pytest.mark.parametrize("name", KEEPS_REASONING)
 own_templates = pytest.mark.parametrize("name", OWN)
 
 
 def source_of(name):
-    path = Path(__file__).parents[3] / "shared" / "templates" / f"{name}.jinja"
-    if name not in OWN and not path.exists():
+    if name not in OWN and not _PATHS:
         pytest.skip("../shared/templates is absent")
-    return OWN.get(name) or path.read_text(encoding="utf-8")
+    return OWN.get(name) or _PATHS[name].read_text(encoding="utf-8")

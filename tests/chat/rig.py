@@ -1,9 +1,11 @@
 """Everything between a request and its events, with text in place of a model."""
 
 import json
+import pickle
 import re
-from functools import cache
+from functools import cache, cached_property
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
@@ -13,8 +15,12 @@ from killcord import CacheReport, ChatRequest, Choice, Message, Sampling, Tool, 
 from killcord.backend.protocol import Marker, Rows
 from killcord.decoding.assembly import Assembler
 from killcord.decoding.decoder import Decoder
+from killcord.decoding.guide import Guide
 from killcord.decoding.sampler import Sample, Sampler
-from killcord.parsing.formats import format_of
+from killcord.grammar.matchers import Alphabet, Matchers
+from killcord.grammar.protocol import Compile
+from killcord.grammar.vocabulary import Vocabulary
+from killcord.parsing.parser import Parser
 from killcord.prompting.markers import unescape
 from killcord.prompting.prompts import Prompter
 from killcord.testing.vocabulary import ScriptedTokenizer
@@ -22,11 +28,14 @@ from killcord.values.events import merged
 from killcord.values.sequence import Sequence
 from support.prompting import NOW, grammar_of, prepared
 
-_CONTROL = r"<[|｜][^<>\s'\"]+>|<\w+_of_turn>|<\w+\|>|\[/?[A-Z_]{4,}\]"
-_TURN_ENDS = re.compile(
-    r"<\|im_end\|>|<\|eot_id\|>|<\|call\|>|<\|observation\|>|<\|tool_response>|<end_of_turn>"
-    r"|<｜end▁of▁sentence｜>|<\|end\|>\n"
-)
+_CONTROL = r"<[|｜][^<>\s'\"=]+>|<\w+_of_\w+>|<\w+\|>|\[/?[A-Z_]{4,}\]"
+# The tokens with which the models end a turn.
+_ENDS = (
+    "<|eot_id|> <|eom_id|> <|call|> <|return|> <|observation|> <|tool_response> <turn|> <end_of_turn> "
+    "<｜end▁of▁sentence｜> <seed:eos> <|END_OF_TURN_TOKEN|> <|ifm|im_end|> <|end_of_msg|> <end_of_sentence> [e~[ "
+    "<SPECIAL_12> <sep> <|end_of_text|> <|role_end|> <|eot|> </assistant> <|content_model_end_sampling|> <|calls|>"
+).split()
+TURN_ENDS = re.compile("|".join(map(re.escape, [*_ENDS, "<|im_end|>", "<|end|>\n", "<｜hy_eos"])))
 
 QUESTION = Message("user", "What is the weather?")
 SCHEMA = {
@@ -73,6 +82,12 @@ def results(calls):
     return [Message("tool", f"result of {made.id}", tool_call_id=made.id) for made in calls]
 
 
+def parsed(expected, pieces, cut=False):
+    parser = Parser(expected, 0, "u")
+    events = [event for piece in pieces for event in parser.feed(piece)] + parser.end(cut=cut)
+    return list(merged(event for event, _ in events))
+
+
 class _Bytes:
     eos_token_id, bos_token_id, special_token_ids = 256, None, (256,)
     tokens = (*(bytes([byte]) for byte in range(256)), b"<end>")
@@ -116,17 +131,26 @@ def sampled(grammar, random, limit=1500):
     return None
 
 
-_CLOSINGS = [list(end) for end in (b'"', b"\n</parameter>", b"</arg_value>", b'<|"|>')]
+_CLOSINGS = [list(end) for end in (b'"', b"\n</parameter>", b"</arg_value>", b'<|"|>', b"'")]
+_CLOSINGS += [list(f"<|x|></{key}>".encode()) for key in ("city", "note", "item")]
+
+
+class Generated(NamedTuple):
+    choice: Choice
+    was_pushed: bool
+    questions: int  # to the grammar
 
 
 class Rig:
     def __init__(self, source):
-        self.format = format_of(source)
-        self.markers = sorted(set(re.findall(_CONTROL, source)) - {"<|im_start|>", "<|im_end|>"})
+        ends = [end for end in _ENDS if end in source]
+        self.markers = sorted({*re.findall(_CONTROL, source), *ends} - {"<|im_start|>", "<|im_end|>"})
         self.tokenizer = ScriptedTokenizer(adds_bos=False)
-        extra = (Marker(text, 900 + index) for index, text in enumerate(self.markers))
+        extra = [Marker(text, 900 + index) for index, text in enumerate(self.markers)]
         self.tokenizer.markers = [*self.tokenizer.markers, *extra]
+        self.tokenizer.end_tokens = {self.tokenizer.end_token, *(m.token for m in extra if m.text in ends)}
         self.prompter = Prompter(self.tokenizer, source)
+        self.format = self.prompter.learnt.format
 
     def prepare(self, messages=(QUESTION,), **options):
         return prepared(self.prompter, ChatRequest(messages, **options))
@@ -142,7 +166,7 @@ class Rig:
         prompt = self.text(tools=TOOLS, **options)
         whole = self.text([QUESTION, turn, *results(turn.tool_calls)], tools=TOOLS, **options)
         assert whole.startswith(prompt)
-        return _TURN_ENDS.split(whole[len(prompt) :])[0]
+        return TURN_ENDS.split(whole[len(prompt) :])[0]
 
     def tokens(self, text):
         """Markers as their tokens, and a token for each other byte."""
@@ -179,6 +203,40 @@ class Rig:
             except StopIteration as end:
                 sequence.sample(end.value.tokens)
                 yield end.value.tokens
+
+    @cached_property
+    def _vocabulary(self):
+        vocabulary = Vocabulary(self.tokenizer, self.prompter.reply_markers, ())
+        return vocabulary, Alphabet(vocabulary.pieces)
+
+    def generate(self, wish, **options):
+        """With the grammar, for a model that writes this text. Once pushed off it, it closes what it can."""
+        request = ChatRequest([QUESTION], **options)
+        ready, (vocabulary, alphabet) = prepared(self.prompter, request), self._vocabulary
+        sequence = Sequence(ready.prompt, 2000)
+        sequence.admit(0, 0, CacheReport("cold", 0, None))
+        assembler = Assembler(request, ready, "u", 0, self.tokenizer, sequence)
+        sampler, end = Sampler(request, Sampling(temperature=0), 0, ()), self.tokenizer.end_token
+        guide = Guide(0, sampler, vocabulary, assembler, ready, skips=False)
+        decoder = Decoder(sequence, sampler, guide, assembler, ready.reasoning_limit, {end}, "max_tokens")
+        matchers, questions, events = Matchers(alphabet), 0, []
+        if ready.constraint:
+            matchers.answer(Compile(pickle.dumps(ready.constraint), 0))
+        wishes = [*self.tokens(wish), end]
+        otherwise = np.full((1, self.tokenizer.size), -50, np.float32)
+        otherwise[0, [end, *b'"}]1', *b" \t\r\n"]] = -10, -11, -12, -13, -14, -60, -60, -60, -60
+        while not assembler.cause:
+            logits, done = otherwise.copy(), len(assembler.tokens)
+            if assembler.tokens == wishes[:done]:
+                logits[0, wishes[done]] = 0
+            decoding, answer = decoder.decode(Rows(logits)), None
+            try:
+                while True:
+                    answer, questions = matchers.answer(decoding.send(answer)), questions + 1
+            except StopIteration as stop:
+                sequence.sample(stop.value.tokens)
+                events += stop.value.events
+        return Generated(Choice(tuple(merged(events))), assembler.tokens != wishes, questions)
 
 
 @cache

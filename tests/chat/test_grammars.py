@@ -111,22 +111,22 @@ def test_an_output_applies_after_the_reasoning(name, output, good, bad):
     assert accepts(completion, good) and not accepts(completion, bad)
 
 
-def test_a_forced_call_is_forced_as_far_as_its_first_value():
+def test_a_forced_call_is_forced_as_far_as_its_arguments():
     grammar = rig_of("Hermes").grammar(tools=TOOLS, tool_choice=UseTool("get_weather"), reasoning=False)
-    assert (
-        matcher(grammar).compute_ff_bytes() == b'<tool_call>\n{"name": "get_weather", "arguments": {"city": "'
-    )
+    walk = matcher(grammar)
+    walk.consume_token(ord("<"))
+    assert walk.compute_ff_bytes() == b'tool_call>\n{"name": "get_weather", "arguments": {'
 
 
 def test_one_call_at_a_time():
     rig = rig_of("Hermes")
     two = rig.written(Message("assistant", "", tool_calls=(call(), call())))
-    assert accepts(rig.grammar(tools=STRICT), two)
-    assert not accepts(rig.grammar(tools=STRICT, parallel_tool_calls=False), two)
+    assert accepts(rig.grammar(tools=STRICT, tool_choice="required"), two)
+    assert not accepts(rig.grammar(tools=STRICT, tool_choice="required", parallel_tool_calls=False), two)
 
 
 def test_nothing_to_enforce_is_no_grammar():
-    assert rig_of("Hermes").grammar(tools=TOOLS) is None
+    assert rig_of("Hermes").grammar() is None
     assert rig_of("Hermes").grammar(tools=STRICT, tool_choice="none") is None
 
 

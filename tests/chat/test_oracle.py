@@ -2,33 +2,27 @@
 
 import pytest
 
-from chat.families import FACTS, OWN, every_template
+from chat.families import KEEPS_REASONING, every_template
 from chat.rig import ARGUMENTS, QUESTION, STRICT, TOOLS, accepts, call, calls_of, results, rig_of
 from killcord import Message, Tool, UseTool
-from killcord.parsing.formats import FORMATS, GENERIC
 
 THOUGHT = "I should use get_weather.\n\nYes, a < b."
 
 
 def turn_for(name, prose="", calls=None):
-    several = rig_of(name).format.between is not None
+    several = rig_of(name).format.usual.between is not None
     calls = calls or (call(), call("get", {}, "toolu_02"))[: 2 if several else 1]
-    return Message("assistant", prose, reasoning=THOUGHT if FACTS[name][1] else "", tool_calls=calls)
+    return Message("assistant", prose, reasoning=THOUGHT if KEEPS_REASONING[name] else "", tool_calls=calls)
 
 
 def options_for(name):
-    return {"reasoning": True} if FACTS[name][1] else {}
-
-
-def test_every_format_has_a_template_of_our_own():
-    assert {entry.name for entry in (*FORMATS, GENERIC)} == set(OWN)
+    return {"reasoning": True} if KEEPS_REASONING[name] else {}
 
 
 @every_template
 @pytest.mark.parametrize("prose", ["", "Let me look, señor."])
 def test_a_turn_comes_back_as_it_was_written(name, prose):
     rig, turn, options = rig_of(name), turn_for(name, prose), options_for(name)
-    assert rig.format.name == FACTS[name][0]
     text = rig.written(turn, **options)
     for reply in (text, rig.tokens(text)):
         choice = rig.read(reply, tools=TOOLS, **options)
@@ -42,18 +36,18 @@ def test_a_turn_comes_back_as_it_was_written(name, prose):
 def test_the_grammar_accepts_what_the_template_writes(name):
     rig, options = rig_of(name), options_for(name)
     text = rig.written(turn_for(name), **options)
-    for tools, choice in ((STRICT, "auto"), (STRICT, "required"), (TOOLS, "required")):
-        assert accepts(rig.grammar(tools=tools, tool_choice=choice, **options), text)
+    for tools in (STRICT, TOOLS):
+        assert accepts(rig.grammar(tools=tools, tool_choice="required", **options), text)
     assert not accepts(rig.grammar(tools=STRICT, tool_choice=UseTool("get"), **options), text)
     with_prose = rig.written(turn_for(name, "One moment."), **options)
-    assert accepts(rig.grammar(tools=STRICT, **options), with_prose)
+    assert not rig.generate(with_prose, tools=STRICT, **options).was_pushed
     assert not accepts(rig.grammar(tools=STRICT, tool_choice="required", **options), with_prose)
 
 
 @every_template
 def test_the_grammar_rejects_invalid_arguments(name):
     rig, options = rig_of(name), options_for(name)
-    grammars = [rig.grammar(tools=STRICT, tool_choice=how, **options) for how in ("auto", "required")]
+    grammars = [rig.grammar(tools=tools, tool_choice="required", **options) for tools in (STRICT, TOOLS)]
     changes = [
         {"days": 10},
         {"days": "x"},

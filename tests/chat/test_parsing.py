@@ -1,6 +1,7 @@
 """Whatever a model writes, however it is cut: the same events, valid arguments, and no exception."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -9,25 +10,22 @@ from hypothesis import strategies as st
 
 import killcord
 from chat.families import OWN, REASONING, own_templates
-from chat.rig import QUESTION, TOOLS, Rig, call, calls_of, rig_of
+from chat.rig import QUESTION, TOOLS, Rig, call, calls_of, parsed, rig_of
 from killcord import Message, Text, Tool, ToolArguments, ToolCallFinished, ToolCallStarted
 from killcord.parsing.parser import Parser
 from killcord.testing import ScriptedBackend
 from killcord.testing.vocabulary import CHATML
-from killcord.values.events import merged
 
 CALL = '<tool_call>\n{"name": "get", "arguments": {"a": 1}}\n</tool_call>'
+
+
+def untagged(text):
+    return re.sub("</?tool_call>", "", text)
 
 
 def one_call(name, arguments=None):
     made = call() if arguments is None else call(arguments=arguments)
     return rig_of(name).written(Message("assistant", "", tool_calls=(made,)))
-
-
-def parsed(expected, pieces, cut=False):
-    parser = Parser(expected, 0, "u")
-    events = [event for piece in pieces for event in parser.feed(piece)] + parser.end(cut=cut)
-    return list(merged(event for event, _ in events))
 
 
 @own_templates
@@ -43,7 +41,7 @@ def test_any_output_gives_the_same_events_however_it_is_split(name, data):
         st.builds(
             lambda at, junk: whole[:at] + junk + whole[at:], places, st.text("\"'\\u{}[],:<> \n1", max_size=3)
         ),
-        st.sampled_from([*rig.format.spelling.split("\n"), " " * 40]),
+        st.sampled_from([*rig.format.written.split("\n"), " " * 40]),
         st.text(max_size=5),
     )
     text, cut = "".join(data.draw(st.lists(parts, max_size=3))), data.draw(st.booleans())
@@ -70,7 +68,7 @@ def test_a_call_before_the_reasoning_closes_is_a_call(name):
 @own_templates
 def test_a_call_cut_anywhere_is_not_finished(name):
     rig = rig_of(name)
-    text = one_call(name, {"city": "é", "days": 1}).removesuffix(rig.format.after).encode()
+    text = one_call(name, {"city": "é", "days": 1}).removesuffix(rig.format.usual.after).encode()
     for length in range(1, len(text)):
         choice = rig.read(text[:length], last="max_tokens", tools=TOOLS)
         assert (choice.tool_calls, choice.finished.reason) == ((), "length")
@@ -80,7 +78,9 @@ def test_a_call_cut_anywhere_is_not_finished(name):
 def test_a_call_that_the_model_leaves_unfinished_comes_as_text(name):
     text = one_call(name).partition("Paulo")[0]
     choice = rig_of(name).read(text, tools=TOOLS)
-    assert (choice.text, choice.tool_calls, choice.finished.cause) == (text, (), "malformed_call")
+    assert (choice.tool_calls, choice.finished.cause) == ((), "malformed_call")
+    assert re.search("(?s)get_weather.*city.*São", choice.text)
+    assert not re.search(r"<[|｜]|<tool_call>|\[[A-Z]", choice.text)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_a_call_that_the_model_leaves_unfinished_comes_as_text(name):
 )
 def test_malformed_output_is_not_lost(text):
     choice = rig_of("Hermes").read(text, tools=TOOLS)
-    assert (choice.text, choice.tool_calls) == (text, ())
+    assert (choice.text, choice.tool_calls) == (untagged(text), ())
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,8 @@ def test_arguments_stream(name):
 
 def test_none_and_one_at_a_time_hold():
     rig = rig_of("Hermes")
-    assert rig.read(CALL, tools=TOOLS, tool_choice="none").text == CALL
+    choice = rig.read(f"Well.{CALL}", tools=TOOLS, tool_choice="none")
+    assert (choice.text, choice.tool_calls, choice.finished.cause) == ("Well.", (), "end_of_turn")
     choice = rig.read(CALL * 2, tools=TOOLS, parallel_tool_calls=False)
     assert [type(event) for event in choice.events[:-1]] == [ToolCallStarted, ToolArguments, ToolCallFinished]
     assert choice.finished.cause == "tool_calls"
@@ -167,10 +168,10 @@ def test_a_plain_chat_is_not_parsed():
 
 
 def test_a_prompt_that_opens_the_reasoning():
-    rig = Rig(CHATML + "<think>{# </think> #}")
+    rig = Rig(CHATML + "<think>{{ '\n' }}{# </think> #}")
     choice = rig.read("\nHm.</think>Yes.")
     assert (choice.reasoning, choice.text) == ("Hm.", "Yes.")
-    assert rig.text(reasoning=False).endswith("assistant\n<think>\n</think>\n\n")
+    assert rig.text(reasoning=False).endswith("assistant\n<think>\n\n</think>\n\n")
 
 
 @pytest.mark.parametrize(
@@ -214,7 +215,7 @@ async def test_reasoning_sent_back_with_a_result_reaches_the_template():
     messages = [{"role": "user", "content": "Time?"}]
     async with killcord.open_engine(backend) as engine:
         for _ in range(2):
-            async with engine.chat(messages, tools=[Tool("get")]) as reply:
+            async with engine.chat(messages, tools=[Tool("get", "", {"type": "object"})]) as reply:
                 result = await reply.collect()
             (made,) = result.tool_calls
             function = {"name": made.name, "arguments": made.arguments}
@@ -238,7 +239,7 @@ def test_a_harmony_prompt_ends_as_reasoning_does_and_still_leaves_it_open():
 def test_no_call_follows_a_malformed_one(stop):
     rest = CALL.replace("1", "yes") + CALL
     choice = rig_of("Hermes").read(CALL + rest, tools=TOOLS, stop=stop)
-    assert (choice.text, len(choice.tool_calls)) == (rest.partition("yes")[0] if stop else rest, 1)
+    assert (choice.text, len(choice.tool_calls)) == (untagged(rest.partition("yes")[0] if stop else rest), 1)
     assert (choice.finished.cause, choice.finished.stop_string) == ("malformed_call", None)
 
 
@@ -262,7 +263,7 @@ def test_between_tags_an_enums_string_comes_before_a_constant(name, schema, text
 @own_templates
 def test_a_reply_that_is_cut_short_anywhere_has_no_part_of_a_marker(name):
     rig = rig_of(name)
-    calls = (call("get", {}), call("get", {"a": 1}))[: 1 if rig.format.between is None else 2]
+    calls = (call("get", {}), call("get", {"a": 1}))[: 1 if rig.format.usual.between is None else 2]
     thought = "Hm" if rig.format.thinking else ""
     whole = rig.written(Message("assistant", "", reasoning=thought, tool_calls=calls)).encode()
     for length in range(1, len(whole)):

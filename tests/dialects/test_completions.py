@@ -68,12 +68,14 @@ async def test_template_options_and_continuation_reach_the_prompt():
         assert last_prompt(backend).endswith("assistant\nWell,")
 
 
-async def test_allowed_tools_narrow_the_list():
+async def test_allowed_tools_narrow_the_calls_and_leave_the_prompt_alone():
     body = Chat.body(HI, [WEATHER, CLOCK])
     allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": body["tools"][1:]}}
-    async with serving(backend := tool_backend("ok")) as server:
-        await server.chat(**body, tool_choice=allowed)
-    assert ("clock" in last_prompt(backend), "weather" in last_prompt(backend)) == (True, False)
+    async with serving(backend := tool_backend(call("weather", city="Oslo"))) as server:
+        replies = [(await server.chat(**body, tool_choice=how)).json() for how in ("auto", allowed, "none")]
+    calls = [reply["choices"][0]["message"].get("tool_calls", []) for reply in replies]
+    assert [[made["function"]["name"] for made in some] for some in calls] == [["weather"], ["clock"], []]
+    assert backend.prompts[0] == backend.prompts[1] == backend.prompts[2]
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from support.serving import events_of
 
 OSLO = call("weather", city="Oslo")
 IMPOSSIBLE = {"type": "object", "properties": {"city": {"$ref": "#/$defs/missing"}}, "required": ["city"]}
+BARE = OSLO.splitlines()[1]
 
 
 @every_api
@@ -57,10 +58,10 @@ async def test_a_salt_keeps_prompts_apart(kind):
         ("One moment. " + OSLO, None, [("weather", {"city": "Oslo"})], "tool_calls"),
         ("<think>\nI will ask. " + OSLO, None, [("weather", {"city": "Oslo"})], "tool_calls"),
         (OSLO, OSLO.index("slo"), [], "length"),
-        (OSLO.replace("slo", 's"l"o'), None, [], "length"),
-        (OSLO + OSLO.replace("}}", ', "dry": yes}}') + OSLO, None, [("weather", {"city": "Oslo"})], "length"),
+        (OSLO.replace("}}", ', "dry": yes}}'), None, [("weather", {"city": "Oslo"})], "tool_calls"),
+        (f"<tool_call>[{BARE}, {BARE}]</tool_call>", None, [("weather", {"city": "Oslo"})] * 2, "tool_calls"),
     ],
-    ids=["prose first", "reasoning left open", "cut short", "malformed", "malformed between others"],
+    ids=["prose first", "reasoning left open", "cut short", "malformed", "a list"],
 )
 async def test_untidy_calls(kind, stream, script, limit, calls, ending):
     async with speaking(kind, tool_backend(script, step_seconds=0.001)) as api:

@@ -13,7 +13,7 @@ from support.engines import HI, user
 from support.serving import events_of, serving
 
 PATCH = 'Add "é"\nto a file'
-GRAMMAR = {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"}
+GRAMMAR = {"type": "grammar", "syntax": "lark", "definition": "start: /.+/ LF /.+/\n%import common.LF"}
 TOOLS = [
     {"type": "function"} | WEATHER,
     {"type": "custom", "name": "patch", "description": "Edits files.", "format": GRAMMAR},
@@ -78,20 +78,40 @@ async def test_every_kind_of_tool_round_trips_and_the_hosted_one_is_left_out():
         ("function_call", "time", "clock"),
     ]
     assert calls[1].input == PATCH
-    assert [words in prompt for words in ("Rules.\nBe brief.", "start: /.+/", "Of time.")] == [True] * 3
+    assert [words in prompt for words in ("Rules.\n\nBe brief.", "start: /.+/", "Of time.")] == [True] * 3
     assert "web_search" not in prompt
-    assert last_prompt(backend).startswith(prompt + think("All three.") + CALLS.replace("\\u00e9", "é"))
+    assert last_prompt(backend).startswith(prompt + think("All three.") + CALLS)
     assert last_prompt(backend).removeprefix(prompt).count("done") == 3
 
 
-async def test_tools_can_be_narrowed_and_added_to():
+async def test_adding_tools_and_narrowing_them_keeps_the_prompt():
     more = {"type": "additional_tools", "role": "developer", "tools": TOOLS[1:2]}
     allowed = {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "custom", "name": "patch"}]}
-    async with speaking(Responses, backend := tool_backend("ok")) as api:
-        await api.client.responses.create(
-            model="any", input=[more, *HI], tools=TOOLS[:1], tool_choice=allowed
+    items = [*HI, {"role": "assistant", "content": "Yes?"}, more, *user("Edit.")]
+    async with speaking(Responses, backend := tool_backend(call("patch", input=PATCH))) as api:
+        await api.client.responses.create(model="any", input=HI, tools=TOOLS[:1], max_output_tokens=1)
+        before = last_prompt(backend)
+        reply = await api.client.responses.create(
+            model="any", input=items, tools=TOOLS[:1], tool_choice=allowed
         )
-    assert ("patch" in last_prompt(backend), "weather" in last_prompt(backend)) == (True, False)
+        assert "Edits files." in last_prompt(backend).removeprefix(before) != last_prompt(backend)
+        await api.client.responses.create(
+            model="any", input=[more, *HI], tools=TOOLS[:1], max_output_tokens=1
+        )
+    assert [(made.name, made.input) for made in reply.output] == [("patch", PATCH)]
+    assert 'Tool: {"name": "patch"' in last_prompt(backend)
+
+
+async def test_a_custom_tools_lark_grammar_is_enforced_or_refused():
+    def tools(definition):
+        return [{"type": "custom", "name": "sum", "format": GRAMMAR | {"definition": definition}}]
+
+    async with speaking(Responses, tool_backend(call("sum", input="1+x"))) as api:
+        ask = partial(api.client.responses.create, model="any", input="Hi")
+        (made,) = (await ask(tools=tools('start: /[0-9]/ "+" /[0-9]/'))).output
+        with pytest.raises(openai.BadRequestError, match=r"tools\[0\]\.format"):
+            await ask(tools=tools("start: missing"))
+    assert re.fullmatch(r"1\+[0-9]", made.input)
 
 
 async def test_a_custom_tools_regex_is_enforced():

@@ -39,9 +39,14 @@ class Transcript:
         self._turns: list[_Turn] = []
 
     def speak(self, role: Speaker, place: str) -> None:
-        """Neighbours with one role are one turn: many templates insist that the roles alternate."""
-        if not self._turns or self._turns[-1].role != role:
+        """Neighbours with one role are parts of one turn. The library decides where system text goes."""
+        last = self._turns[-1] if self._turns else None
+        if not last or last.role != role or (role == "system" and last.place != place):
             self._turns.append(_Turn(role, place))
+
+    @property
+    def has_begun(self) -> bool:
+        return any(turn.role != "system" for turn in self._turns)
 
     def answer(self, call_id: str, place: str) -> None:
         self._turns.append(_Turn("tool", place, call_id))

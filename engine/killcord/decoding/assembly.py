@@ -2,6 +2,7 @@
 
 import codecs
 from collections import deque
+from typing import NamedTuple
 
 from killcord.backend.protocol import Tokenizer
 from killcord.decoding.sampler import Sample
@@ -20,6 +21,13 @@ from killcord.values.events import (
 )
 from killcord.values.requests import Request
 from killcord.values.sequence import Sequence
+
+
+class BegunCall(NamedTuple):
+    """Its text so far."""
+
+    before_token: bytes
+    with_token: bytes
 
 
 class Assembler:
@@ -64,6 +72,26 @@ class Assembler:
         """Through a character or a marker."""
         return bool(self._utf8.getstate()[0] or (self._parser and self._parser.in_marker))
 
+    @property
+    def finished_calls(self) -> int:
+        return self._parser.finished_calls if self._parser else 0
+
+    def call_begun_by(self, token: int) -> BegunCall | None:
+        """If feeding it would commit the reply to a call."""
+        if not self._parser or (text := self._parser.call_begun_by(self._text_of(token))) is None:
+            return None
+        data = text.encode(errors="surrogateescape")
+        return BegunCall(data[: max(0, len(data) - len(self._piece(token)))], data)
+
+    def is_led_to_a_call_by(self, token: int) -> bool:
+        return bool(self._parser and self._parser.is_led_to_a_call_by(self._text_of(token)))
+
+    def _piece(self, token: int) -> bytes:
+        return self._spellings.get(token) or self._tokenizer.piece(token)
+
+    def _text_of(self, token: int) -> str:
+        return (self._utf8.getstate()[0] + self._piece(token)).decode(errors="surrogateescape")
+
     def take_events(self) -> list[Event]:
         events, self._events = self._events, []
         return events
@@ -73,7 +101,7 @@ class Assembler:
         self.tokens.append(sample.token)
         token = sample.token
         is_end = last in ("end_of_turn", "grammar_limit")
-        piece = b"" if is_end else self._spellings.get(token) or self._tokenizer.piece(token)
+        piece = b"" if is_end else self._piece(token)
         if last is None and self._cycles is not None and self._cycles.feed(token):
             last = "repetition"
         text = self._utf8.decode(piece)
@@ -125,7 +153,8 @@ class Assembler:
                 self._events.append(event)
                 if isinstance(event, ToolCallStarted | ToolCallFinished):
                     self._in_call = isinstance(event, ToolCallStarted)
-        return "tool_calls" if parser.overran or (last == "end_of_turn" and parser.finished_calls) else last
+        last = "end_of_turn" if parser.overran else last
+        return "tool_calls" if last == "end_of_turn" and parser.finished_calls else last
 
     def _answer(self, text: str, end: int) -> None:
         start = end - len(text)

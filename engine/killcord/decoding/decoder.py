@@ -51,7 +51,7 @@ class Decoder:
         """There is a row for the sequence as it is, and one more for each drafted token."""
         assembler, sequence = self._assembler, self._sequence
         if self._guide:  # The next step may overwrite them before the grammar has answered.
-            rows = Rows(rows.logits.copy())
+            rows = Rows(rows.logits.copy(), rows.tokens)
         tokens: list[int] = []
         while True:
             try:
@@ -70,7 +70,9 @@ class Decoder:
         """A token, and any that must follow it."""
         logits, context = rows.logits[index], self._sequence.with_draft(index)
         if self._guide:
-            self._take((yield from self._guide.draw(logits, context)))
+            shortlist = None if rows.tokens is None else rows.tokens[index]
+            self._take((yield from self._guide.draw(logits, shortlist, context)))
+            self._sequence.shortlist_suffices &= not self._guide.holds
             if not self._assembler.cause:
                 self._take((yield from self._guide.force(self._closing())))
         elif rows.tokens is not None:

@@ -1,12 +1,21 @@
 """A tool's schema -> the rules for its arguments, in a format's own syntax."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from killcord.grammar.lark import ANY_TEXT, Rules, Unenforceable, either, literal, regex
+from killcord.grammar.lark import (
+    ANY_TEXT,
+    SOME_SPACE,
+    Rules,
+    Unenforceable,
+    either,
+    exactly,
+    literal,
+    loosely,
+)
+from killcord.grammar.quoted_lark import quoted_lark
 from killcord.parsing.arguments import in_order, written_key
-from killcord.parsing.formats import Literals, Tags
-from killcord.parsing.scanning import KEY_PATTERN
+from killcord.parsing.formats import FIELDS, KEY, Literals, Tags, filled
 from killcord.parsing.schemas import (
     Schema,
     alternatives,
@@ -20,10 +29,13 @@ from killcord.parsing.schemas import (
     standalone,
     types_of,
 )
+from killcord.values.tools import LARK
 
 _NATIVE_DEPTH = 6  # deeper values are plain JSON, which the parser reads too, and in which schemas may recur
 _NATIVE_VALUES = 2000
 _CHUNK = 32  # characters
+_MOST_UNORDERED = 64
+_PYTHON = Literals(python=True)
 
 
 @dataclass
@@ -39,13 +51,19 @@ class ArgumentRules:
         is_open = not properties and resolved(root, root).get(
             "additionalProperties", "properties" not in root
         )
-        if isinstance(syntax, Literals) and syntax.brackets == "{}":
-            if syntax.quote and not (left or is_open):
+        if isinstance(syntax, Literals) and not syntax.bare_keys:
+            is_closed = properties and not left and not resolved(root, root).get("additionalProperties")
+            has_lark = any(LARK in resolved(part, root) for part in properties.values())
+            if is_closed and (self.rules.lenient or syntax.sorts or has_lark):
                 return self._object(syntax, properties, required, 0)
-            takes_none = root.get("properties") == {} and keywords(root) <= {"type", "properties"}
-            return self.rules.json(
-                {**root, "type": "object"} | ({"additionalProperties": False} if takes_none else {})
-            )
+            return self._json_object()
+        if (
+            isinstance(syntax, Literals)
+            and syntax.brackets == "{}"
+            and not self.rules.lenient
+            and (left or is_open)
+        ):
+            return self._json_object()
         if left and not self.rules.lenient:
             raise Unenforceable(
                 f"this model writes arguments one by one, where {sorted(left)} cannot be held"
@@ -54,49 +72,103 @@ class ArgumentRules:
             return self._any_members()
         if isinstance(syntax, Literals):
             return self._object(syntax, properties, required, 0)
-        return self._sequence(
-            [(self._tag(syntax, *item), item[0] in required) for item in properties.items()], ""
-        )
+        return self._tags(syntax, properties, required, 0)
+
+    def _json_object(self) -> str:
+        root = self.root
+        takes_none = root.get("properties") == {} and keywords(root) <= {"type", "properties"}
+        closed = {"additionalProperties": False} if takes_none else {}
+        return self.rules.json({**root, "type": "object", **closed}, any_spacing=True)
 
     def _any_members(self) -> str:
         syntax = self.syntax
         if isinstance(syntax, Tags):
-            before, after = map(literal, syntax.open.split("KEY"))
-            return f"({before} {regex(KEY_PATTERN)} {after} {self._bare_text({}, syntax.close)})*"
-        member = f"/[a-zA-Z_][a-zA-Z0-9_]*/ {literal(syntax.assign)} {self.rules.json({})}"
-        opening, closing = map(literal, syntax.brackets)
-        return f"{opening} ({member} ({literal(syntax.comma)} {member})*)? {closing}"
+            value = self.rules.text_through(" ".join(exactly(syntax.close.strip())))
+            return f"({self._opening(syntax, exactly(KEY)[0])} {value})*"
+        key = self.rules.terminal(f"/[a-zA-Z_][a-zA-Z0-9_]*/ {self._spaced(syntax.assign)}")
+        member = self.rules.rule(f"{key} {self._value(syntax, {}, 1)}")
+        return self._bracketed(syntax.brackets, f"({member} ({self._spaced(',')} {member})*)?")
+
+    def _spaced(self, punctuation: str) -> str:
+        return self.rules.terminal(f"{SOME_SPACE}? {literal(punctuation.strip())} {SOME_SPACE}?")
+
+    def _bracketed(self, brackets: str, inside: str) -> str:
+        opening = self.rules.terminal(f"{literal(brackets[0])} {SOME_SPACE}?")
+        return f"{opening} {inside} {self.rules.terminal(f'{SOME_SPACE}? {literal(brackets[1])}')}"
 
     def _sequence(self, items: list[tuple[str, bool]], comma: str) -> str:
-        """In order, with those that are not required left out at will."""
+        """With those that are not required left out at will. Only a strict tool's have an order."""
+        if self.rules.lenient and 1 < len(items) <= _MOST_UNORDERED:
+            return self.rules.in_any_order(items, comma)
         if not comma:
             return " ".join(f"({item})" if required else f"({item})?" for item, required in items)
         first = rest = ""
         for item, required in reversed(items):
             first = self.rules.rule(f"{item} {rest}" if required else either([f"{item} {rest}", first]))
-            rest = self.rules.rule(f"({literal(comma)} {item}){'' if required else '?'} {rest}")
+            rest = self.rules.rule(f"({comma} {item}){'' if required else '?'} {rest}")
         return first
 
-    def _tag(self, syntax: Tags, key: str, schema: object) -> str:
-        if not re.fullmatch(KEY_PATTERN, key):
+    def _tags(self, syntax: Tags, properties: Schema, required: set[str], depth: int) -> str:
+        keys = in_order(syntax, properties)
+        return self._sequence(
+            [(self._tag(syntax, key, properties[key], depth), key in required) for key in keys], ""
+        )
+
+    def _opening(self, syntax: Tags, key: str) -> str:
+        comma = f"({' '.join(loosely(syntax.comma))})?" if syntax.comma.strip() else ""
+        pieces = [key if piece == exactly(KEY)[0] else piece for piece in loosely(syntax.open)]
+        return self.rules.terminal(
+            " ".join([comma, *pieces, literal(syntax.open[len(syntax.open.rstrip()) :])])
+        )
+
+    def _tag(self, syntax: Tags, key: str, schema: object, depth: int) -> str:
+        if not re.fullmatch(FIELDS[KEY], key):
             raise Unenforceable(f"the name {key[:40]!r} cannot be written in this model's tags")
-        close = literal(syntax.close)
+        close = filled(syntax.close, {KEY: key})
+        end = self.rules.terminal(f"{SOME_SPACE}? {literal(close.lstrip())}")
         if "string" not in types_of(schema, self.root):
-            options = [f"{self._literal(schema)} {close}"]
+            nested = self._nested(syntax, schema, depth + 1) if syntax.item else []
+            options = [f"{value} {end}" for value in (self._value(syntax, schema, depth + 1), *nested)]
         elif needs_quotes(schema, self.root):
-            text = (
-                self._bare_text({}, syntax.close) if self.rules.lenient else f"{self._json(schema)} {close}"
-            )
-            options = [text]
+            options = [self._bare_text({}, close) if self.rules.lenient else f"{self._json(schema)} {end}"]
         else:
             options = [
-                self._bare_text(branch, syntax.close)
-                if is_bare_text(branch)
-                else self._bare_text({"enum": ["null", "None"]}, syntax.close)
+                self._bare_text(branch if is_bare_text(branch) else {"enum": ["null", "None"]}, close)
                 for branch in alternatives(schema, self.root)
                 if is_bare_text(branch) or self._allows_null(branch)
             ]
-        return f"{literal(syntax.open.replace('KEY', key))} {either(options)}"
+        return f"{self._opening(syntax, literal(key))} {either(options)}"
+
+    def _nested(self, syntax: Tags, schema: object, depth: int) -> list[str]:
+        """Lists and objects as tags within tags."""
+        branches = alternatives(schema, self.root)
+        shaped = [branch for branch in branches if branch.get("type") != "null"]
+        if len(shaped) != 1 or not self._has_room(depth):
+            return []
+        if items := self._items(shaped[0]):
+            return [
+                _repeated(self.rules.rule(self._tag(syntax, syntax.item, items[0], depth)), "", *items[1:])
+            ]
+        properties, required, left = members(shaped[0], self.root)
+        is_plain = shaped[0].get("type") == "object" and properties and not left
+        return [self._tags(syntax, properties, required, depth)] if is_plain else []
+
+    def _items(self, schema: Schema) -> tuple[Schema, int, int | None] | None:
+        """Their schema, and how few and how many. None if there is more to enforce about the list."""
+        items = schema.get("items", {} if self.rules.lenient else None)
+        least, most = schema.get("minItems", 0), schema.get("maxItems")
+        known = {"type", "items", "minItems", "maxItems", *(["uniqueItems"] if self.rules.lenient else [])}
+        is_plain = schema.get("type") == "array" and keywords(schema) <= known and isinstance(items, dict)
+        is_counted = (
+            type(least) is int
+            and least >= 0
+            and (most is None or (type(most) is int and most >= max(1, least)))
+        )
+        return (items, least, most) if is_plain and is_counted else None
+
+    def _has_room(self, depth: int) -> bool:
+        self._values += 1
+        return depth <= _NATIVE_DEPTH and self._values <= _NATIVE_VALUES
 
     def _bare_text(self, schema: Schema, close: str) -> str:
         """A string with no escapes, and what closes it."""
@@ -138,7 +210,9 @@ class ArgumentRules:
         return f"{through_marker} {literal(trail)}"
 
     def _json(self, schema: object) -> str:
-        return self.rules.json(standalone(schema, self.root))
+        if LARK in (own := resolved(schema, self.root)):
+            return f'"\\"" {self.rules.rule(quoted_lark(own[LARK]))} "\\""'
+        return self.rules.json(standalone(schema, self.root), any_spacing=True)
 
     def _literal(self, schema: object) -> str:
         """JSON, or one of the constants that templates write in Python's way."""
@@ -156,44 +230,63 @@ class ArgumentRules:
         return branch.get("type") == "null" and not others and None in (listed(branch, "enum") or [None])
 
     def _object(self, syntax: Literals, properties: Schema, required: set[str], depth: int) -> str:
-        items = [
-            (
-                f"{literal(written_key(syntax, key))} {self._value(syntax, properties[key], depth + 1)}",
-                key in required,
+        def member(key: str) -> str:
+            spellings = [written_key(syntax, key).removesuffix(syntax.assign)]
+            spellings += [repr(key)] if syntax.python and not syntax.bare_keys and key.isprintable() else []
+            name = self.rules.terminal(
+                f"{either(list(map(literal, spellings)))} {self._spaced(syntax.assign)}"
             )
-            for key in in_order(syntax, properties)
-        ]
-        opening, closing = map(literal, syntax.brackets)
-        return f"{opening} {self._sequence(items, syntax.comma)} {closing}"
+            return f"{name} {self._value(syntax, properties[key], depth + 1)}"
 
-    def _value(self, syntax: Literals, schema: object, depth: int) -> str:
-        self._values += 1
-        if not syntax.quote or depth > _NATIVE_DEPTH or self._values > _NATIVE_VALUES:
+        items = [(member(key), key in required) for key in in_order(syntax, properties)]
+        return self._bracketed(syntax.brackets, self._sequence(items, self._spaced(",")))
+
+    def _value(self, syntax: Literals | Tags, schema: object, depth: int) -> str:
+        native = (
+            syntax if isinstance(syntax, Literals) and syntax.quote else _PYTHON if syntax.python else None
+        )
+        if not native or not self._has_room(depth):
             return self._literal(schema)
         branches = alternatives(schema, self.root)
         if not branches or any(
             branch.get("type") == "null" and not self._allows_null(branch) for branch in branches
         ):
             return self._literal(schema)
-        return self.rules.rule(either([self._quoted_value(syntax, branch, depth) for branch in branches]))
+        return self.rules.rule(either([self._native_value(native, branch, depth) for branch in branches]))
 
-    def _quoted_value(self, syntax: Literals, schema: Schema, depth: int) -> str:
+    def _native_value(self, syntax: Literals, schema: Schema, depth: int) -> str:
         kind = schema.get("type")
         if not keywords(schema):
-            return either(
-                [f"{literal(syntax.quote)} {self._bare_text({}, syntax.quote)}", self._json(schema)]
-            )
+            return either([self._string(syntax, {}), self._json(schema), '"True"', '"False"', '"None"'])
         if is_bare_text(schema) or (kind == "string" and self.rules.lenient):
-            text = self._bare_text(schema if is_bare_text(schema) else {}, syntax.quote)
-            return f"{literal(syntax.quote)} {text}"
-        if kind == "array" and keywords(schema) == {"type", "items"} and isinstance(schema["items"], dict):
-            item = self._value(syntax, schema["items"], depth + 1)
-            return f'"[" ({item} ({literal(syntax.comma)} {item})*)? "]"'
+            text = self._string(syntax, schema if is_bare_text(schema) else {})
+            return text if syntax.quote else either([text, self._json(schema)])
+        if items := self._items(schema):
+            item = self.rules.rule(self._value(syntax, items[0], depth + 1))
+            return self._bracketed("[]", _repeated(item, self._spaced(","), *items[1:]))
         if kind == "object":
             properties, required, left = members(schema, self.root)
             if properties and not left:
-                return self._object(syntax, properties, required, depth)
+                return self._object(replace(syntax, brackets="{}"), properties, required, depth)
         return self._literal(schema)
+
+    def _string(self, syntax: Literals, schema: Schema) -> str:
+        """Between the family's own quotes, or else Python's, within which a line may break."""
+        if syntax.quote:
+            return f"{literal(syntax.quote)} {self._bare_text(schema, syntax.quote)}"
+        if "enum" in schema or "const" in schema:
+            spelled = (choice.replace("\\", "\\\\").replace("'", "\\'") for choice in choices(schema))
+            return self.rules.terminal(either([literal(f"'{choice}'") for choice in spelled]))
+        least, most = schema.get("minLength", 0), schema.get("maxLength", "")
+        escaped = "." if (least, most) == (0, "") else r"""[nt\\'"]"""
+        return self.rules.terminal(
+            either([rf"/{quote}(?:[^{quote}\\]|\\{escaped}){{{least},{most}}}{quote}/" for quote in "'\""])
+        )
+
+
+def _repeated(item: str, comma: str, least: int, most: int | None) -> str:
+    more = "" if most == 1 else f"({comma} {item}){{{max(0, least - 1)},{'' if most is None else most - 1}}}"
+    return f"({item} {more}){'' if least else '?'}"
 
 
 def _characters(least: int, most: int | None) -> str:

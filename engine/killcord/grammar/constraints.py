@@ -1,29 +1,28 @@
-"""What a request insists on -> a grammar for the whole reply, in the format that the parser reads."""
+"""What a request insists on -> a grammar for the whole reply or for one call, in the format that the parser reads."""
 
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
 from killcord.grammar.argument_rules import ArgumentRules
-from killcord.grammar.lark import ANY_TEXT, Rules, Unenforceable, either, literal, regex
+from killcord.grammar.call_rules import Arguments, CallRules
+from killcord.grammar.lark import NEWLINES, Rules, Unenforceable, either, literal, regex
 from killcord.parsing.formats import Format
 from killcord.parsing.parser import ReplyShape, Start
-from killcord.parsing.scanning import GAP, between_gaps
-from killcord.parsing.schemas import Schema, outline, without
+from killcord.parsing.schemas import Schema, members, outline, without
 from killcord.values.errors import InvalidRequest
 from killcord.values.outputs import JsonObject, JsonSchema, OneOf, Output, Regex
-from killcord.values.tools import Tool, ToolChoice, UseTool
+from killcord.values.requests import ChatRequest
+from killcord.values.tools import LARK, Tool, UseTool
 
-_OFTEN_UNSUPPORTED = frozenset({"pattern", "format", "$schema"})
+_OFTEN_UNSUPPORTED = frozenset({"pattern", "format", "$schema", LARK})
 # For a tool that is not strict, the most exact first.
-_RELAXATIONS: tuple[Callable[[Schema], Schema], ...] = (
+RELAXATIONS: tuple[Callable[[Schema], Schema], ...] = (
     dict,
     lambda schema: without(schema, _OFTEN_UNSUPPORTED),
     outline,
     lambda _: {"type": "object"},
 )
-_JSON_TOKEN = re.compile(r'"[^"]*"|[:,] ?|.')
 _OUTPUT_PLACES = {JsonSchema: "output.schema", Regex: "output.pattern", OneOf: "output.choices"}
 
 
@@ -35,23 +34,38 @@ class Constraint:
     format: Format | None = None
     start: Start = "answer"
     tools: tuple[Tool, ...] = ()
-    choice: ToolChoice = "auto"
+    allowed: tuple[str, ...] = ()  # the names of the tools that may be called
+    must_call: bool = False
     parallel: bool = True
 
     @classmethod
-    def of_chat(cls, expected: ReplyShape, output: Output | None, choice: ToolChoice) -> "Constraint | None":
-        tools = tuple(Tool(tool.name, "", tool.parameters, tool.strict) for tool in expected.tools.values())
-        whole = cls(output, expected.syntax.format, expected.start, tools, choice, expected.parallel)
-        return whole if whole.must_call or output or any(tool.strict for tool in tools) else None
+    def of_chat(cls, expected: ReplyShape, request: ChatRequest) -> "Constraint | None":
+        format_, choice, output = expected.syntax.format, request.tool_choice, request.output
+        if not expected.tools:
+            return cls(output, format_, expected.start) if output else None
+        tools = tuple(Tool(tool.name, "", tool.parameters, tool.strict) for tool in request.functions)
+        if isinstance(choice, UseTool):
+            return cls(output, format_, expected.start, tools, (choice.name,), True, False)
+        if choice == "required" or output:
+            must_call = choice == "required"
+            return cls(
+                output, format_, expected.start, tools, tuple(expected.tools), must_call, expected.parallel
+            )
+        return cls(None, format_, tools=tools, allowed=tuple(expected.tools))
 
     @property
-    def must_call(self) -> bool:
-        return self.choice == "required" or isinstance(self.choice, UseTool)
+    def waits_for_a_call(self) -> bool:
+        """Its grammar is then of one call, and all else in the reply is free."""
+        return not (self.must_call or self.output)
+
+    @property
+    def can_be_refused(self) -> bool:
+        return not self.waits_for_a_call or any(tool.strict for tool in self.tools)
 
     @property
     def relaxations(self) -> range:
         """Those that give different grammars."""
-        return range(1 if all(tool.strict for tool in self.tools) else len(_RELAXATIONS))
+        return range(1 if all(tool.strict for tool in self.tools) else len(RELAXATIONS))
 
     @property
     def place(self) -> str:
@@ -68,32 +82,29 @@ def write_grammar(constraint: Constraint, relaxation: int = 0) -> str:
     if format_ is None:
         return f"start: {answer}\n{rules}"
     arguments, definitions = _arguments(constraint, format_, relaxation)
-    calls = _Calls(
-        rules, format_, arguments, constraint.parallel and not isinstance(constraint.choice, UseTool)
-    )
-    if not (constraint.must_call or output):
-        # Reasoning needs no rule of its own here: it is free text too.
-        start = either([ANY_TEXT, *calls.after_text()])
-    else:
-        options = [calls.at_once()] if arguments else []
-        if not constraint.must_call:
-            options.append(f"{literal('' if constraint.start == 'answer' else format_.answer)} {answer}")
-        start = rules.rule(either(options))
-        if format_.thinking and constraint.start in ("undecided", "opened", "reasoning"):
-            opening, closing = (
-                literal(text.strip()) for text in (format_.thinking.open, format_.thinking.close)
-            )
-            thought = either([f'{rules.text_through(closing)} "\\n"? "\\n"? {start}', *calls.after_text()])
-            start = f"{opening} {thought} | {start}" if constraint.start == "undecided" else thought
+    calls = CallRules(rules, format_, arguments, constraint.parallel)
+    if constraint.waits_for_a_call:
+        return f"start: {calls.begun()}\n{rules}{definitions}"
+
+    is_answering = constraint.start == "answer"
+    options = [calls.at_once("" if is_answering else format_.lead)] if arguments else []
+    if not constraint.must_call:
+        options.append(f"{literal('' if is_answering else format_.answer)} {answer}")
+    start = rules.rule(either(options))
+    if (thinking := format_.thinking) and constraint.start in ("undecided", "opened", "reasoning"):
+        closed = f"{rules.text_through(literal(thinking.close.strip()))} {NEWLINES}? {start}"
+        thought = either([closed, *(calls.in_reasoning() if arguments else ())])
+        opening = either([literal(thinking.open.rstrip()), literal(thinking.open.strip())])
+        start = f"{opening} {thought} | {start}" if constraint.start == "undecided" else thought
     return f"start: {start}\n{rules}{definitions}"
 
 
-def _arguments(constraint: Constraint, format_: Format, relaxation: int) -> tuple[dict[str, str], str]:
+def _arguments(constraint: Constraint, format_: Format, relaxation: int) -> tuple[dict[str, Arguments], str]:
     """The rule for the arguments of each tool that may be called, and their definitions."""
-    names: dict[str, str] = {}
+    names: dict[str, Arguments] = {}
     definitions: list[str] = []
     for index, tool in enumerate(constraint.tools):
-        wanted = not isinstance(constraint.choice, UseTool) or constraint.choice.name == tool.name
+        wanted = tool.name in constraint.allowed
         if not (wanted or tool.strict):
             continue
         try:
@@ -102,7 +113,8 @@ def _arguments(constraint: Constraint, format_: Format, relaxation: int) -> tupl
             place = f"tools[{index}].parameters"
             raise InvalidRequest(f"{place} is strict, but cannot be enforced: {error}", place) from None
         if wanted:
-            names[tool.name] = name
+            _, required, left = members(tool.parameters, tool.parameters)
+            names[tool.name] = Arguments(name, not (required or left))
             definitions.append(text)
     return names, "".join(definitions)
 
@@ -116,72 +128,10 @@ def _tool_rules(tool: Tool, prefix: str, format_: Format, relaxation: int) -> tu
 
     if tool.strict:
         return attempt(tool.parameters)
-    for relax in _RELAXATIONS[relaxation:-1]:
+    for relax in RELAXATIONS[relaxation:-1]:
         with suppress(Unenforceable):
             return attempt(relax(tool.parameters))
-    return attempt(_RELAXATIONS[-1](tool.parameters))
-
-
-class _Calls:
-    """The rules for one or more calls.
-
-    llguidance's lexer is greedy and never backs up, so a head is one literal with all that precedes it.
-    """
-
-    def __init__(self, rules: Rules, format_: Format, arguments: Mapping[str, str], parallel: bool) -> None:
-        self._rules = rules
-        self._format = format_
-        self._arguments = arguments
-        self._rest = literal(format_.tails[0])
-        if parallel and arguments and format_.between is not None:
-            call = self._call([format_.between + head for head in self._usual_heads()])
-            self._rest += f" ({call} {self._rest})*"
-        self._rest = rules.rule(f"{self._rest} {literal(format_.after)}")
-
-    def at_once(self) -> str:
-        return f"{self._call([self._format.before + head for head in self._usual_heads()])} {self._rest}"
-
-    def after_text(self) -> list[str]:
-        """A rule for each way in which the parser would see a call begin."""
-        format_, through = self._format, self._rules.text_through
-        heads = [format_.before + head for head in format_.heads]
-        if not format_.call_triggers:
-            return [
-                f'{through(either([_loosely(head, name) for head in heads]))} " "? {arguments} {self._rest}'
-                for name, arguments in self._arguments.items()
-            ]
-        return [
-            f"{through(literal(trigger))} "
-            f"{self._call([head.partition(trigger)[2] for head in heads if trigger in head])} {self._rest}"
-            for trigger in format_.call_triggers
-            if self._arguments
-        ]
-
-    def _usual_heads(self) -> list[str]:
-        """Without those that only leave something out, so that more of a call is forced."""
-        first, *others = self._format.heads
-        return [first, *(head for head in others if not first.endswith(head) and self._format.call_triggers)]
-
-    def _call(self, heads: list[str]) -> str:
-        options = [
-            f"{either([self._head(head, name) for head in heads])} {arguments}"
-            for name, arguments in self._arguments.items()
-        ]
-        return self._rules.rule(either(options))
-
-    def _head(self, head: str, name: str) -> str:
-        if not self._format.call_triggers:
-            # Cut as JSON is, or the lexer could not turn back to an answer that is JSON too.
-            return " ".join(map(literal, _JSON_TOKEN.findall(head.replace("NAME", name))))
-        before, has_id, after = head.partition("]ID")
-        if not has_id:
-            return literal(head.replace("NAME", name))
-        id_ = f"/[a-zA-Z0-9]{{{self._format.id_length}}}/"
-        return f"{literal(before.replace('NAME', name) + ']')} {id_} {literal(after)}"
-
-
-def _loosely(head: str, name: str) -> str:
-    return f" {regex(GAP)} ".join(literal(part.replace("NAME", name)) for part in between_gaps(head))
+    return attempt(RELAXATIONS[-1](tool.parameters))
 
 
 def _output(rules: Rules, output: Output) -> str:

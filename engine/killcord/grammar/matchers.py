@@ -8,7 +8,7 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from killcord.grammar.constraints import write_grammar
 from killcord.grammar.lark import LIMITS, Unenforceable, complaint
-from killcord.grammar.protocol import Compile, Force, Pieces, Question, Refused, Take, Taken
+from killcord.grammar.protocol import Begin, Compile, Force, Pieces, Question, Refused, Take, Taken
 
 # llguidance would spell out all the text that a grammar forces, however long, before it gives any of it.
 _NO_FORCING = '%llguidance {"no_forcing": true}\n'
@@ -41,10 +41,10 @@ class Matchers:
     def __init__(self, alphabet: Alphabet) -> None:
         self._alphabet = alphabet
         self._choices: dict[int, LLMatcher] = {}
-        self._start: LLMatcher
+        self._start: LLMatcher | None = None
 
-    def answer(self, question: Question) -> Taken | Refused | None:
-        answer: Taken | Refused | None = None
+    def answer(self, question: Question) -> Taken | Refused | bool | None:
+        answer: Taken | Refused | bool | None = None
         match question:
             case Compile(constraint, relaxation):
                 grammar = _NO_FORCING + write_grammar(pickle.loads(constraint), relaxation)
@@ -52,10 +52,11 @@ class Matchers:
                     self._alphabet.compiled, grammar, log_level=0, limits=LIMITS
                 )
                 matcher.compute_bitmask()  # Some grammars compile, and fail only here.
+            case Begin(choice, text):
+                matcher = self._begun(choice)
+                answer = b"\xff" not in text and matcher.try_consume_tokens(self._alphabet(text)) == len(text)
             case Take(choice, token, is_first, looks_ahead):
-                if is_first:
-                    self._choices[choice] = self._start.deep_copy()
-                matcher = self._choices[choice]
+                matcher = self._begun(choice) if is_first else self._choices[choice]
                 answer = self._take(matcher, token, looks_ahead)
             case Force(choice, tokens, if_certain):
                 matcher = self._choices[choice]
@@ -63,6 +64,12 @@ class Matchers:
         if matcher.is_error():
             raise Unenforceable(complaint(matcher.get_error().splitlines()[0]))
         return answer
+
+    def _begun(self, choice: int) -> LLMatcher:
+        if self._start is None:
+            raise Unenforceable("it has not compiled")
+        self._choices[choice] = self._start.deep_copy()
+        return self._choices[choice]
 
     def _take(self, matcher: LLMatcher, token: int, looks_ahead: bool) -> Taken | Refused:
         # Most tokens fit the grammar unasked, and checking one costs far less than a mask of all.

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -26,7 +26,7 @@ _MOST_IDLE_BYTES = 2**26
 
 
 class Grammar(NamedTuple):
-    """One that has compiled. Two owners never share a process."""
+    """Two owners never share a process."""
 
     owner: str
     source: Compile
@@ -47,13 +47,20 @@ class GrammarPool:
         self._lock = threading.Lock()
         self._idle: dict[GrammarProcess, Grammar] = {}  # the oldest first
 
-    async def compile(self, constraint: Constraint, pickled: bytes, owner: str) -> Grammar:
-        """As exact as its tools can be held to, or else refused."""
-        await self._start_server()
+    async def compile(self, constraint: Constraint, pickled: bytes, owner: str) -> list[Grammar]:
+        """As exact as its tools can be held to, or else refused.
+
+        One that cannot be refused is compiled only if a call begins. It comes with its relaxations.
+        """
+        server = await self._start_server()
         grammars = [Grammar(owner, Compile(pickled, relaxation)) for relaxation in constraint.relaxations]
         with self._lock:
             if known := next((grammar for grammar in grammars if grammar in self._idle.values()), None):
-                return known
+                return [known]
+        if not constraint.can_be_refused:
+            return grammars
+        async with self._starting:
+            await server.ready()
         for grammar in grammars:
             try:
                 await self._try(grammar)
@@ -62,19 +69,19 @@ class GrammarPool:
             except Unenforceable as error:
                 cause = str(error)
             else:
-                return grammar
+                return [grammar]
         raise InvalidRequest(f"{constraint.place} cannot be enforced: {cause}", constraint.place)
 
-    def take(self, grammar: Grammar) -> GrammarProcess:
+    def take(self, grammar: Grammar) -> tuple[GrammarProcess, Answer | None]:
+        """A new process comes with the answer to its compiling."""
         with self._lock:
             for process in [process for process, its in reversed(self._idle.items()) if its == grammar]:
                 del self._idle[process]
                 process.exchange()
                 if not process.ended:
-                    return process
+                    return process, None
         process = self._new_process()
-        process.ask(grammar.source, _RUNNING)
-        return process
+        return process, process.ask(grammar.source, _RUNNING)
 
     def put_back(self, grammar: Grammar, process: GrammarProcess) -> None:
         """One that is still at work is ended."""
@@ -96,7 +103,7 @@ class GrammarPool:
         if server:
             server.close()
 
-    async def _start_server(self) -> None:
+    async def _start_server(self) -> ForkServer | ThreadServer:
         """On first use, since it takes about a second for a large vocabulary."""
         async with self._starting:
             if not (self._server and self._server.alive):
@@ -104,7 +111,7 @@ class GrammarPool:
                 pieces = await self._offloader.run(_VOCABULARY_SIZE, lambda: self._vocabulary.pieces)
                 with _starting_a_process():
                     self._server = (ForkServer if hasattr(os, "fork") else ThreadServer)(pieces)
-            await self._server.ready()
+            return self._server
 
     def _new_process(self) -> GrammarProcess:
         with self._lock, _starting_a_process():
@@ -142,19 +149,30 @@ def _starting_a_process() -> Iterator[None]:
 class Lease:
     """A request's claim on a process, from its first token until none of its choices runs. For one thread."""
 
-    def __init__(self, pool: GrammarPool, grammar: Grammar) -> None:
+    def __init__(self, pool: GrammarPool, grammars: Sequence[Grammar]) -> None:
+        """If one of the grammars fails to compile, the next question goes to the next."""
         self._pool = pool
-        self._grammar = grammar
+        self._grammar, *self._relaxed = grammars
         self._process: GrammarProcess | None = None
+        self._compiled: Answer | None = None
         self._choices: set[int] = set()
 
     def ask(self, choice: int, question: Question) -> Answer:
-        self._process = self._process or self._pool.take(self._grammar)
+        self._drop_if_failed()
+        if not self._process:
+            self._process, self._compiled = self._pool.take(self._grammar)
         self._choices.add(choice)
         return self._process.ask(question, _RUNNING)
 
     def leave(self, choice: int) -> None:
+        self._drop_if_failed()
         self._choices.discard(choice)
         if self._process and not self._choices:
             self._pool.put_back(self._grammar, self._process)
             self._process = None
+
+    def _drop_if_failed(self) -> None:
+        if self._process and self._compiled and self._compiled.value is not None:
+            self._process.end()
+            self._process = None
+            self._grammar = self._relaxed.pop(0) if self._relaxed else self._grammar

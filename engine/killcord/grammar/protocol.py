@@ -37,6 +37,13 @@ class Compile(NamedTuple):
     relaxation: int
 
 
+class Begin(NamedTuple):
+    """Starts a choice afresh, past this text. Answered with whether the text fits."""
+
+    choice: int
+    text: bytes
+
+
 class Take(NamedTuple):
     """Answered with `Taken` if the token fits, and else with `Refused`."""
 
@@ -65,7 +72,7 @@ class Refused(NamedTuple):
     certain: bytes
 
 
-Question = Compile | Take | Force
+Question = Compile | Begin | Take | Force
 # Yields questions and is sent their answers. `Unenforceable` is thrown into it if there is none.
 Asking = Generator[Question, Any, _Result]
 

@@ -4,13 +4,14 @@ import json
 import re
 from collections.abc import Callable, Mapping
 
-from killcord.parsing.formats import Literals, Tags
-from killcord.parsing.scanning import SPACE, Malformed, Patterns, Reading, Scanner, Sink
+from killcord.parsing.formats import KEY, WORD, Literals, Tags, filled
+from killcord.parsing.scanning import SPACE, Found, Malformed, Patterns, Reading, Scanner, Sink
 from killcord.parsing.schemas import (
     ALL_TYPES,
     Schema,
     alternatives,
     choices,
+    items_of,
     members,
     needs_quotes,
     type_of,
@@ -19,7 +20,7 @@ from killcord.parsing.schemas import (
 from killcord.values.checks import MAX_DEPTH, not_json
 from killcord.values.tools import Tool
 
-WORD = re.compile(r"""[^\s:=,{}()\[\]"'<]*""")
+_BARE_WORD = re.compile(r"""[^\s:=,{}()\[\]"'<]*""")
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,3999})(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?")
 _CONSTANTS = {
     "true": "true",
@@ -41,12 +42,20 @@ class ArgumentSyntax:
     def __init__(self, syntax: Literals | Tags) -> None:
         self.syntax = syntax
         self.quote = syntax.quote if isinstance(syntax, Literals) else ""
-        if isinstance(syntax, Tags):
-            self.key = Patterns.of(syntax.open)
-            self.value_end = Patterns.of(syntax.close)
-            self.text_end = Patterns.of(syntax.close.rstrip(), syntax.close.strip(), exact=True)
-        else:
-            self.text_end = Patterns.of(syntax.quote, exact=True)
+        self.key = Patterns.of(*([syntax.open] if isinstance(syntax, Tags) else []))
+        self.text_end = Patterns.of(self.quote, exact=True)
+        self.comma = Patterns.of(syntax.comma)
+        self._ends = _ValueEnds(syntax, "") if isinstance(syntax, Tags) and KEY not in syntax.close else None
+
+    def ends(self, syntax: Tags, key: str) -> "_ValueEnds":
+        return self._ends or _ValueEnds(syntax, key)
+
+
+class _ValueEnds:
+    def __init__(self, syntax: Tags, key: str) -> None:
+        close = filled(syntax.close, {KEY: key}).rstrip()
+        self.text = Patterns.of(close, close.lstrip(), exact=True)
+        self.wrapped = Patterns.of(syntax.wrapper[1] + close, close, exact=True)
 
 
 class ArgumentReader:
@@ -59,13 +68,25 @@ class ArgumentReader:
         """Returns the end of the JSON, where only the end of the call shows that no more arguments come."""
         syntax = self._compiled.syntax
         if isinstance(syntax, Tags):
-            return (yield from self._tagged(syntax, tool or Tool("")))
+            tool = tool or Tool("")
+            first = yield from self._scanner.first(self._compiled.key)
+            return (yield from self._tagged(syntax, first, tool.parameters, tool, MAX_DEPTH - 1))
         yield from self._scanner.run(SPACE)
+        if (yield from self._scanner.peek()) == '"':
+            return (yield from self._quoted_object())
         if not (yield from self._scanner.skip(syntax.brackets[0])):
             raise Malformed
         self._emit("{")
         yield from self._items(syntax.brackets[1], MAX_DEPTH - 1, keyed=True)
         return ""
+
+    def _quoted_object(self) -> Reading[str]:
+        parts: list[str] = []
+        yield from ArgumentReader(self._compiled, self._scanner, parts.append)._string()
+        text = _typed(json.loads("".join(parts)), frozenset({"object"}))
+        if not text.startswith("{"):
+            raise Malformed
+        return text
 
     def _value(self, room: int) -> Reading[None]:
         yield from self._scanner.run(SPACE)
@@ -107,7 +128,7 @@ class ArgumentReader:
 
     def _word(self) -> Reading[str]:
         parts: list[str] = []
-        yield from self._scanner.run(WORD, parts.append)
+        yield from self._scanner.run(_BARE_WORD, parts.append)
         if not parts:
             raise Malformed
         return "".join(parts)
@@ -116,7 +137,7 @@ class ArgumentReader:
         """False if none begins here."""
         scanner = self._scanner
         if self._compiled.quote and (yield from scanner.skip(self._compiled.quote)):
-            yield from self._bare_string()
+            yield from self._bare_string(self._compiled.text_end)
             return True
         if (quote := (yield from scanner.peek())) not in _UNESCAPED:
             return False
@@ -135,42 +156,79 @@ class ArgumentReader:
             else:  # as in a regex or a Windows path, where the backslash is meant
                 self._characters(escape if escape == "'" else "\\" + escape)
 
-    def _bare_string(self) -> Reading[None]:
+    def _bare_string(self, end: Patterns) -> Reading[None]:
         self._emit('"')
-        if not (yield from self._scanner.until(self._compiled.text_end, self._characters)):
+        if not (yield from self._scanner.until(end, self._characters)):
             raise Malformed
         self._emit('"')
 
     def _characters(self, text: str) -> None:
         self._emit(_to_json(text)[1:-1])
 
-    def _tagged(self, syntax: Tags, tool: Tool) -> Reading[str]:
-        properties, _, _ = members(tool.parameters, tool.parameters)
-        lead = "{"
-        while found := (yield from self._scanner.first(self._compiled.key)):
-            key = found[1]["KEY"]
-            self._emit(f"{lead}{_to_json(key)}: ")
+    def _tagged(
+        self, syntax: Tags, found: Found | None, schema: object, tool: Tool, room: int
+    ) -> Reading[str]:
+        """The members of an object or the items of a list, from the one found. Returns the closing bracket."""
+        root = tool.parameters
+        is_list = schema is not root and _is_list(syntax, found, types_of(schema, root))
+        branches = alternatives(schema, root)
+        properties = {name: part for one in branches for name, part in members(one, root)[0].items()}
+        opening, closing = "[]" if is_list else "{}"
+        lead = opening
+        while found:
+            key = found[1]["key"]
+            self._emit(lead if is_list else f"{lead}{_to_json(key)}: ")
             lead = ", "
-            yield from self._scanner.skip(syntax.open.rpartition(">")[2])
-            schema = properties.get(key, True)
-            quoted = tool.strict and needs_quotes(schema, tool.parameters)
-            yield from self._tagged_value(schema, tool.parameters, quoted)
-        return "{}" if lead == "{" else "}"
+            yield from self._scanner.skip(syntax.open[len(syntax.open.rstrip()) :])
+            part = items_of(schema, root) if is_list else properties.get(key, True)
+            yield from self._tagged_value(syntax, found[1], part, tool, room)
+            if syntax.comma.strip():
+                yield from self._scanner.first(self._compiled.comma)
+            found = yield from self._scanner.first(self._compiled.key)
+        return opening + closing if lead == opening else closing
 
-    def _tagged_value(self, schema: object, root: Schema, quoted: bool) -> Reading[None]:
-        scanner, types = self._scanner, types_of(schema, root)
-        if quoted or ("string" not in types and (yield from scanner.peek()) in ("{", "[")):
-            yield from self._value(MAX_DEPTH - 1)
-            if not (yield from scanner.first(self._compiled.value_end)):
+    def _tagged_value(
+        self, syntax: Tags, tag: re.Match[str], schema: object, tool: Tool, room: int
+    ) -> Reading[None]:
+        scanner, root, ends = self._scanner, tool.parameters, self._compiled.ends(syntax, tag["key"])
+        types = types_of(schema, root)
+        if types == ALL_TYPES and WORD in syntax.open:
+            types = frozenset({"string"}) if tag["word"] == syntax.words[0] else types - {"string"}
+        if tool.strict and needs_quotes(schema, root):
+            yield from self._value(room)
+        elif (
+            syntax.item
+            and types & {"array", "object"}
+            and (first := (yield from scanner.first(self._compiled.key)))
+        ):
+            if not room:
                 raise Malformed
+            self._emit((yield from self._tagged(syntax, first, schema, tool, room - 1)))
+        elif "string" not in types and (yield from scanner.peek()) in ("{", "["):
+            yield from self._value(room)
+        else:
+            yield from self._tagged_text(syntax, ends, schema, root, types)
+            return
+        yield from scanner.run(SPACE)
+        if not (yield from scanner.first(ends.text)):
+            raise Malformed
+
+    def _tagged_text(
+        self, syntax: Tags, ends: _ValueEnds, schema: object, root: Schema, types: frozenset[str]
+    ) -> Reading[None]:
+        scanner = self._scanner
+        if syntax.wrapper[0] and (yield from scanner.skip(syntax.wrapper[0])):
+            yield from self._bare_string(ends.wrapped)
         elif types == {"string"} or (types == {"string", "null"} and not (yield from self._may_be_null())):
-            yield from self._bare_string()
+            yield from self._bare_string(ends.text)
         else:
             parts: list[str] = []
-            if not (yield from scanner.until(self._compiled.text_end, parts.append)):
+            if not (yield from scanner.until(ends.text, parts.append)):
                 raise Malformed
             text = "".join(parts)
-            if "string" not in types:
+            if syntax.item and not text.strip() and "string" not in types:
+                self._emit("[]" if "array" in types else "{}" if "object" in types else "null")
+            elif "string" not in types:
                 self._emit(_typed(text, ALL_TYPES))
             elif any(text in choices(branch) for branch in alternatives(schema, root)):
                 self._emit(_to_json(text))
@@ -179,6 +237,10 @@ class ArgumentReader:
 
     def _may_be_null(self) -> Reading[bool]:
         return (yield from self._scanner.peek(4)) in ("null", "None")
+
+
+def _is_list(syntax: Tags, first: Found | None, types: frozenset[str]) -> bool:
+    return "array" in types and first is not None and first[1]["key"] == syntax.item
 
 
 def _typed(text: str, types: frozenset[str]) -> str:
@@ -194,10 +256,10 @@ def _typed(text: str, types: frozenset[str]) -> str:
 def written(syntax: Literals | Tags, arguments: Mapping[str, object]) -> str:
     """The other way round: as a model would have written them."""
     if isinstance(syntax, Tags):
-        return "".join(
-            syntax.open.replace("KEY", key)
+        return syntax.comma.join(
+            filled(syntax.open, {KEY: key, WORD: syntax.words[not isinstance(value, str)]})
             + (value if isinstance(value, str) else _to_json(value))
-            + syntax.close
+            + filled(syntax.close, {KEY: key})
             for key, value in arguments.items()
         )
     pairs = (
@@ -207,12 +269,11 @@ def written(syntax: Literals | Tags, arguments: Mapping[str, object]) -> str:
 
 
 def written_key(syntax: Literals, key: str) -> str:
-    return (key if syntax.bare_keys and key and WORD.fullmatch(key) else _to_json(key)) + syntax.assign
+    return (key if syntax.bare_keys and key and _BARE_WORD.fullmatch(key) else _to_json(key)) + syntax.assign
 
 
 def in_order(syntax: Literals | Tags, keys: Mapping[str, object]) -> list[str]:
-    """Templates with a quote of their own also sort the keys."""
-    return sorted(keys, key=str.lower) if isinstance(syntax, Literals) and syntax.quote else list(keys)
+    return sorted(keys, key=str.lower) if syntax.sorts else list(keys)
 
 
 def _written(syntax: Literals, value: object) -> str:

@@ -1,15 +1,31 @@
-"""How each family of models writes its reasoning and its calls. The parser and the grammars both follow this.
+"""How a family of models writes its reasoning and its calls. The parser and the grammars both follow this.
 
-Strings are as the models were trained to write them. The parser is lenient about their whitespace.
-NAME, ID and KEY stand for a tool's name, a call's id and a parameter's name, and TEXT for prose.
+Strings are as the models were trained to write them, with a placeholder for each part that varies.
 """
-# ruff: noqa: RUF001
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-_MARKER = re.compile(r"<[^<>=\s]+>|\[[A-Z_]+\]")
+from killcord.values.tools import NAME_PATTERN
+
+# Unicode's noncharacters, which no template writes.
+NAME, ID, INDEX, KEY, WORD, EXTRAS, TEXT = map(chr, range(0xFDD0, 0xFDD7))
+# What each stands for, in a syntax that Python and llguidance read alike. TEXT is any prose.
+FIELDS = {
+    NAME: NAME_PATTERN,
+    ID: r"[a-zA-Z0-9_-]{1,64}",
+    INDEX: r"[0-9]{1,6}",
+    KEY: r"[^<>\n/][^<>\n]{0,255}",
+    WORD: r"[a-zA-Z]{0,16}",
+    EXTRAS: r"(?:(?: |<\|channel\|>|<\|constrain\|>)[a-zA-Z]{0,16}){0,6}",  # in one of Harmony's headers
+}
+MARKER = re.compile(rf"<[^<>=\s{NAME}-{TEXT}]+>|\[/?[A-Z][A-Z_ ]+\]")
+ATOM = re.compile(rf"{MARKER.pattern}|\w+|.", re.DOTALL)
+
+
+def filled(spelling: str, values: Mapping[str, str]) -> str:
+    return spelling.translate(str.maketrans(dict(values)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +37,8 @@ class Literals:
     comma: str = ", "
     bare_keys: bool = False
     quote: str = ""  # a marker around strings, within which nothing is escaped. It makes all keys bare.
+    python: bool = False  # values are written as Python does
+    sorts: bool = False  # its keys
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +47,12 @@ class Tags:
 
     open: str
     close: str
+    comma: str = ""
+    words: tuple[str, str] = ("", "")  # the WORD in `open`, for a string and for a number
+    wrapper: tuple[str, str] = ("", "")  # around a string that has special characters
+    item: str = ""  # the key of a list's items, if lists and objects are tags too
+    python: bool = False
+    sorts: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,156 +62,54 @@ class Thinking:
 
 
 @dataclass(frozen=True, slots=True)
-class Format:
+class Spelling:
     """Calls are: `before`, then for each a head, arguments and a tail with `between` them, then `after`.
 
-    Of several heads or tails, the first is the usual one.
+    The tool's name is the last NAME in the head, or else the one in the tail. The first tail is the usual one.
     """
 
-    name: str
-    signs: tuple[str, ...]  # all found in the family's templates
-    heads: tuple[str, ...]
-    arguments: Literals | Tags = Literals()
+    head: str
     tails: tuple[str, ...] = ("",)
     before: str = ""
     between: str | None = ""  # None if a turn has one call at most
     after: str = ""
-    without_arguments: str = ""  # a whole call, if it can be written so
-    triggers: tuple[str, ...] = ()  # what commits a reply to a call, if not its first marker
-    thinking: Thinking | None = Thinking()
+    has_arguments: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Format:
+    name: str
+    spellings: tuple[Spelling, ...]  # the usual one first
+    arguments: Literals | Tags = Literals()
+    strays: tuple[Spelling, ...] = ()  # what its models also write, besides the slips that all make
+    recipient: str = ""  # commits a header to a call, where no marker does
+    lead: str = ""  # before the calls of a turn that has no prose
+    thinking: Thinking | None = None
     answer: str = ""  # opens the answer
-    aside: str = "TEXT"  # prose before a call
+    other_answers: tuple[str, ...] = ()
+    aside: str = TEXT  # prose before a call
+    ending: str = ""  # between the answer and the end of the turn
+    closing: str = ""  # between the calls and the end of the turn
+    is_series: bool = False  # of messages, so that every prompt ends as reasoning does
     efforts: Mapping[str, str] = field(default_factory=dict)  # levels that the template has other names for
     id_length: int | None = None  # if the template insists on so many letters and digits
 
     @property
-    def call_triggers(self) -> tuple[str, ...]:
-        """Empty if calls are bare JSON, which only a known tool's name tells from prose."""
-        marker = _MARKER.match(self.before + self.heads[0])
-        return self.triggers or ((marker[0],) if marker else ())
+    def usual(self) -> Spelling:
+        return self.spellings[0]
 
     @property
-    def spelling(self) -> str:
-        """All that the format writes, in which to look for markers."""
-        syntax = self.arguments
-        parts = [*self.heads, *self.tails, self.before, self.after, self.answer, self.aside]
+    def prose_parts(self) -> list[str]:
+        """What it writes around reasoning and answers."""
+        thinking = (self.thinking.open, self.thinking.close) if self.thinking else ()
+        parts = (*thinking, self.answer, *self.other_answers, *self.aside.split(TEXT), self.ending)
+        return [part for part in dict.fromkeys(parts) if part.strip()]
+
+    @property
+    def written(self) -> str:
+        """All that it writes, in which to look for markers."""
+        syntax, parts = self.arguments, [*self.prose_parts, self.closing]
+        for one in (*self.spellings, *self.strays):
+            parts += (one.before, one.head, *one.tails, one.between or "", one.after)
         parts += (syntax.open, syntax.close) if isinstance(syntax, Tags) else (syntax.quote,)
-        parts += (self.thinking.open, self.thinking.close) if self.thinking else ()
         return "\n".join(parts)
-
-
-_HERMES = Format(
-    "Hermes",
-    signs=("<tool_call>",),
-    heads=('<tool_call>\n{"name": "NAME", "arguments": ',),
-    tails=("}\n</tool_call>", "}", "</tool_call>"),
-    between="\n",
-    without_arguments='<tool_call>\n{"name": "NAME"}\n</tool_call>',
-)
-_MISTRAL = Format(
-    "Mistral",
-    signs=("[TOOL_CALLS]", "[ARGS]"),
-    heads=("[TOOL_CALLS]NAME[ARGS]",),
-    thinking=Thinking("[THINK]", "[/THINK]"),
-    id_length=9,
-)
-_DEEPSEEK = Format(
-    "DeepSeek",
-    signs=("<｜tool▁calls▁begin｜>", "<｜tool▁sep｜>"),
-    before="<｜tool▁calls▁begin｜>",
-    heads=("<｜tool▁call▁begin｜>NAME<｜tool▁sep｜>",),
-    tails=("<｜tool▁call▁end｜>",),
-    after="<｜tool▁calls▁end｜>",
-    thinking=Thinking("<think>", "</think>"),
-)
-_NEXT_MESSAGE = "<|end|><|start|>assistant"
-
-# For templates that know nothing of tools. Most models have met Hermes' format in their training.
-GENERIC = replace(_HERMES, name="generic", signs=())
-
-# The first whose signs fit is taken.
-FORMATS = (
-    Format(
-        "Qwen XML",
-        signs=("<function=", "<parameter="),
-        heads=("<tool_call>\n<function=NAME>\n", "<function=NAME>\n"),
-        arguments=Tags("<parameter=KEY>\n", "\n</parameter>\n"),
-        tails=("</function>\n</tool_call>", "</function>"),
-        between="\n",
-        triggers=("<tool_call>", "<function="),
-    ),
-    Format(
-        "GLM",
-        signs=("<arg_key>",),
-        heads=("<tool_call>NAME",),
-        arguments=Tags("<arg_key>KEY</arg_key><arg_value>", "</arg_value>"),
-        tails=("</tool_call>",),
-        thinking=Thinking("<think>", "</think>"),
-    ),
-    Format(
-        "Harmony",
-        signs=("<|channel|>", "<|message|>"),
-        heads=tuple(
-            f"{address}{kind}<|message|>"
-            for address in (
-                "<|channel|>commentary to=functions.NAME",
-                " to=functions.NAME<|channel|>commentary",
-                "<|channel|>analysis to=functions.NAME",
-            )
-            for kind in (" <|constrain|>json", " json", "")
-        ),
-        between=None,
-        triggers=("to=functions.",),
-        thinking=Thinking("<|channel|>analysis<|message|>", _NEXT_MESSAGE),
-        answer="<|channel|>final<|message|>",
-        aside=f"<|channel|>commentary<|message|>TEXT{_NEXT_MESSAGE}",
-        efforts={"none": "low", "minimal": "low", "xhigh": "high", "max": "high"},
-    ),
-    Format(
-        "Gemma 4",
-        signs=("<|tool_call>",),
-        heads=("<|tool_call>call:NAME",),
-        arguments=Literals(assign=":", comma=",", bare_keys=True, quote='<|"|>'),
-        tails=("<tool_call|>",),
-        thinking=Thinking("<|channel>thought\n", "\n<channel|>"),
-    ),
-    replace(
-        _DEEPSEEK,
-        name="DeepSeek R1",
-        signs=(*_DEEPSEEK.signs, "```json"),
-        heads=("<｜tool▁call▁begin｜>function<｜tool▁sep｜>NAME\n```json\n",),
-        tails=("\n```<｜tool▁call▁end｜>",),
-        between="\n",
-    ),
-    _DEEPSEEK,
-    Format(
-        "LFM2",
-        signs=("List of tools: ",),
-        before="<|tool_call_start|>[",
-        heads=("NAME",),
-        arguments=Literals(brackets="()", assign="=", bare_keys=True),
-        between=", ",
-        after="]<|tool_call_end|>",
-    ),
-    replace(
-        _MISTRAL,
-        name="Mistral with ids",
-        signs=("[TOOL_CALLS]", "[CALL_ID]"),
-        heads=("[TOOL_CALLS]NAME[CALL_ID]ID[ARGS]", *_MISTRAL.heads),
-    ),
-    _MISTRAL,
-    _HERMES,
-    Format(
-        "Llama 3",
-        signs=("<|start_header_id|>", "ipython"),
-        heads=('{"name": "NAME", "parameters": ', '{"type": "function", "name": "NAME", "parameters": '),
-        tails=("}",),
-        between=None,
-    ),
-)
-
-
-def format_of(template: str) -> Format:
-    found = next((entry for entry in FORMATS if all(sign in template for sign in entry.signs)), GENERIC)
-    reasons = found.thinking and found.thinking.close.strip().partition("><")[0] in template
-    return found if reasons else replace(found, thinking=None)

@@ -5,21 +5,22 @@ Each method gives the same result however the text is cut, and looks ahead by a 
 
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable
+from functools import cached_property
 from typing import TypeVar
 
-from killcord.values.tools import NAME_CHARACTER, NAME_PATTERN
+from killcord.parsing.formats import ATOM, EXTRAS, FIELDS, KEY, MARKER, NAME, WORD
+from killcord.values.tools import NAME_CHARACTER
 
 _T = TypeVar("_T")
 Reading = Generator[None, None, _T]
 Sink = Callable[[str], object]
 
-KEY_PATTERN = r"[^<>\n]{1,256}"
 GAP = r"[ \t\r\n]{0,32}"
 SPACE = re.compile(r"\s*")
-_FIELDS = {"NAME": NAME_PATTERN, "ID": r"[\w-]{1,64}", "KEY": KEY_PATTERN}
-_ATOMS = re.compile(r"(?s)NAME|KEY|(?<![A-Z_])ID|.")
-_GAPS = re.compile(r"\s+|(?<=[{}:,])|(?=[{}:,])|(?<=[>\]])(?=[<\[])|(?<=>\[)|(?<=[>\]])(?=NAME)")
+_PUNCTUATION = frozenset("{}[]:,")
+_GROUPS = {NAME: "name", KEY: "key", WORD: "word"}
 
 
 class Malformed(Exception):
@@ -28,24 +29,44 @@ class Malformed(Exception):
 
 def between_gaps(spelling: str) -> list[str]:
     """Cut at the places where models write more or less whitespace than they were taught."""
-    return [part for part in _GAPS.split(spelling) if part]
+    parts: list[str] = []
+    last = " "
+    for atom in ATOM.findall(spelling):
+        after_marker = MARKER.fullmatch(last) and (atom == NAME or MARKER.fullmatch(atom))
+        if not atom.isspace():
+            if last.isspace() or after_marker or _PUNCTUATION & {last, atom}:
+                parts.append("")
+            parts[-1] += atom
+        last = atom
+    return parts
 
 
 class Pattern:
-    """One of a format's strings. Unless `exact`, whitespace may vary in it and before it."""
+    """One of a format's strings. Unless `exact`, it has fields, and whitespace may vary in it and before it."""
 
     def __init__(self, spelling: str, *, exact: bool = False) -> None:
+        self.spelling = spelling
         whole, begun = [], []
+        left = Counter(spelling)
         for part in [spelling] if exact else between_gaps(spelling):
             whole.append("" if exact else GAP)
             begun.append(whole[-1])
-            for atom in _ATOMS.findall(part):
-                regex = _FIELDS.get(atom, re.escape(atom))
-                whole.append(f"(?P<{atom}>{regex})" if atom in _FIELDS else regex)
-                begun.append(rf"(?:{regex}|\Z)")
-        name_ends = f"(?=.)(?!{NAME_CHARACTER})" if spelling.endswith("NAME") else ""
+            for character in part:
+                regex = re.escape(character) if exact else FIELDS.get(character, re.escape(character))
+                left[character] -= 1
+                if character in _GROUPS and not (exact or left[character]):
+                    whole.append(f"(?P<{_GROUPS[character]}>{regex}{'?' if character == KEY else ''})")
+                else:
+                    whole.append(regex)
+                half_a_marker = r"(?:<[|a-z]{0,11}\Z)?" if character == EXTRAS else ""
+                begun.append(rf"(?:{regex}{half_a_marker}|\Z)")
+        name_ends = f"(?=.)(?!{NAME_CHARACTER})" if spelling.rstrip().endswith(NAME) and not exact else ""
         self.whole = re.compile("".join(whole) + name_ends, re.DOTALL)
-        self.begun = re.compile("".join(begun))
+        self.begun_source = "".join(begun)
+
+    @cached_property
+    def begun(self) -> re.Pattern[str]:
+        return re.compile(self.begun_source)
 
 
 class Patterns:
@@ -53,7 +74,10 @@ class Patterns:
 
     def __init__(self, patterns: Iterable[Pattern]) -> None:
         self.each = tuple(patterns)
-        self.begun = re.compile("|".join([*(pattern.begun.pattern for pattern in self.each), r"\Z"]))
+
+    @cached_property
+    def begun(self) -> re.Pattern[str]:
+        return re.compile("|".join([*(pattern.begun_source for pattern in self.each), r"\Z"]))
 
     @classmethod
     def of(cls, *spellings: str, exact: bool = False) -> "Patterns":
@@ -120,15 +144,17 @@ class Scanner:
         """Take the first of them that stands right here."""
         for pattern in patterns.each:
             while not (found := pattern.whole.match(self._text, self._at)):
-                if self.ended or not pattern.begun.fullmatch(self._text, self._at):
+                if not pattern.begun.fullmatch(self._text, self._at):
                     break
+                if self.ended:
+                    if len(self.held.strip()) < self.drops_from:
+                        break
+                    self.take(len(self.held))
+                    return None
                 yield
             if found:
                 self.take(found.end() - self._at)
                 return pattern, found
-        is_marker = self.ended and len(self.held.strip()) >= self.drops_from
-        if is_marker and any(pattern.begun.fullmatch(self._text, self._at) for pattern in patterns.each):
-            self.take(len(self.held))
         return None
 
     def until(self, patterns: Patterns, sink: Sink) -> Reading[Found | None]:

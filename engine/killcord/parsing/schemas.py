@@ -1,5 +1,6 @@
 """What the parser and the grammars need to know of a JSON schema. It need not be well formed."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -128,6 +129,10 @@ def members(schema: Schema, root: Schema) -> tuple[dict[str, Any], set[str], set
     return properties, required, left
 
 
+def items_of(schema: object, root: Schema) -> object:
+    return next((branch["items"] for branch in alternatives(schema, root) if "items" in branch), True)
+
+
 def standalone(schema: object, root: Schema) -> Schema:
     """A part of `root` as a schema of its own, whose references still lead where they did."""
     part = schema if isinstance(schema, Mapping) else resolved(schema, root)
@@ -151,6 +156,23 @@ def outline(schema: Schema) -> Schema:
         name: {"type": kinds} if 0 < len(kinds) < len(ALL_TYPES) else {} for name, kinds in types.items()
     }
     return {"properties": loose, "required": sorted(required)} if loose else {}
+
+
+def flattened(schema: Schema) -> Schema:
+    """For templates that trip over all else: each property has one type, and the rest is in its description."""
+    properties, required, _ = members(schema, schema)
+    flat: dict[str, dict[str, Any]] = {}
+    for name, given in properties.items():
+        part = dict(resolved(given, schema))
+        kind = part.pop("type") if isinstance(part.get("type"), str) else None
+        words = [str(part.pop("description", "")), json.dumps(part, ensure_ascii=False) if part else ""]
+        kinds = sorted(types_of(given, schema) - {"null"})
+        flat[name] = {
+            "type": kind or (kinds[-1] if kinds else "string"),
+            "description": " ".join(words).strip(),
+        }
+        flat[name] |= {"additionalProperties": {}} if flat[name]["type"] == "object" else {}
+    return {"type": "object", "properties": flat, "required": sorted(required)}
 
 
 def _values(schema: Schema) -> list[Any]:

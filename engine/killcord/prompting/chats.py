@@ -1,14 +1,16 @@
 """A chat request -> the text of its prompt, and what to expect of the reply."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 from killcord.parsing.formats import Format
-from killcord.parsing.parser import ReplyShape, Start, Syntax
+from killcord.parsing.parser import ReplyShape, Start
+from killcord.parsing.syntax import Syntax
 from killcord.prompting.markers import Markers, unescape
+from killcord.prompting.rendering import Renderer, switched
 from killcord.prompting.turns import Turns
-from killcord.values.chat_template import ChatTemplate
 from killcord.values.messages import Message
 from killcord.values.requests import ChatRequest
 
@@ -24,64 +26,60 @@ class Chat:
 
 
 class Chats:
-    def __init__(self, template: ChatTemplate, source: str, format_: Format, markers: Markers) -> None:
-        self.turns = Turns(template, format_, markers)
-        self._format = format_
-        self._syntax = Syntax(format_)
+    def __init__(
+        self, renderer: Renderer, syntaxes: Sequence[Syntax], reasons: bool, markers: Markers
+    ) -> None:
+        """The usual syntax first, and then any that open reasoning with another marker."""
+        self._format = syntaxes[0].format
+        self.turns = Turns(renderer, self._format, markers)
+        self._syntaxes = syntaxes
         self._markers = markers
-        # Some templates of models that do not reason still know the closing marker, to strip it.
-        self._reasons = bool(format_.thinking and format_.thinking.open.strip() in source)
+        self._reasons = reasons
 
     def write(self, request: ChatRequest, now: datetime) -> Chat:
         history = request.conversation[: -1 if request.continue_last else None]
-        tools = () if request.tool_choice == "none" else request.functions
-        text = self.turns.render(history, tools, now, self._variables(request))
-        start, written = self._start(text)
+        # What may be called is left to the reply's grammar, so that the prompt stays as it was.
+        listed = [tool for tool in request.functions if not tool.deferred] or request.functions
+        text = self.turns.render(history, listed, now, self._variables(request))
+        opened = (one for one in self._syntaxes[1:] if _start(one.format, text)[0] == "opened")
+        syntax = next(opened, self._syntaxes[0])
+        start, written = _start(syntax.format, text)
         added = ""
         if request.continue_last and ((last := request.conversation[-1]).content or last.reasoning):
-            start, added = self._prefill(start, last)
-        elif request.wants_reasoning is False and (thinking := self._format.thinking):
+            start, added = self._prefill(syntax.format, start, last)
+        elif request.wants_reasoning is False and (thinking := syntax.format.thinking):
             # After a result some templates go on in the same turn, and their switch still holds.
-            switched = self.turns.has_switch and history[-1].role == "tool"
+            is_switched = self.turns.has_switch and history[-1].role == "tool"
             if start == "opened":
                 start, added = "closed", thinking.close
-            elif start == "undecided" and self._reasons and not switched:
+            elif start == "undecided" and self._reasons and not is_switched:
                 start, added = "closed", thinking.open + thinking.close
+        tools = {tool.name: tool for tool in request.callable_tools}
         expected = ReplyShape(
-            self._syntax,
+            syntax,
             start,
-            {tool.name: tool for tool in tools},
+            tools,
             request.parallel_tool_calls,
             request.output is not None,
+            bool(listed) and not tools and request.output is None,
         )
         return Chat(text + added, history, written + len(unescape(added)), expected)
 
     def _variables(self, request: ChatRequest) -> dict[str, Any]:
         variables = dict(request.template_options)
         if (wanted := request.wants_reasoning) is not None:
-            variables |= {"enable_thinking": wanted, "thinking": wanted}
+            variables |= switched(wanted)
         efforts = self._format.efforts
-        if effort := efforts.get("none") if wanted is False else request.reasoning_effort:
+        effort = request.reasoning_effort or (efforts.get("on") if wanted else None)
+        if effort := efforts.get("none") if wanted is False else effort:
             variables["reasoning_effort"] = efforts.get(effort, effort)
         return {name: self._markers.escape_all(value) for name, value in variables.items()}
 
-    def _start(self, text: str) -> tuple[Start, int]:
-        """And how many characters about reasoning the template has written into the reply."""
-        if not (thinking := self._format.thinking):
-            return "closed", 0
-        end = text[-_LONGEST_OPENING:]
-        start: Start = "undecided"
-        # Where a reply is a series of messages, every prompt ends as reasoning does.
-        if _ends_with(end, thinking.close) and not self._format.answer:
-            start, end = "closed", end.rstrip().removesuffix(thinking.close.strip())
-        if _ends_with(end, thinking.open):
-            end = end.rstrip().removesuffix(thinking.open.strip())
-            start = "closed" if start == "closed" else "opened"
-        return start, min(len(text), _LONGEST_OPENING) - len(end)
-
-    def _prefill(self, start: Start, message: Message) -> tuple[Start, str]:
-        thinking, reasoning, content = self._format.thinking, message.reasoning, message.content
+    def _prefill(self, format_: Format, start: Start, message: Message) -> tuple[Start, str]:
+        thinking, reasoning, content = format_.thinking, message.reasoning, message.content
         added = ""
+        if start == "answer":
+            return start, self._markers.escape(content, from_model=True)
         if thinking:
             if not reasoning and content.startswith(thinking.open.strip()):
                 inside = content.removeprefix(thinking.open.strip())
@@ -95,7 +93,23 @@ class Chats:
                 if stays_open:
                     return "reasoning" if reasoning else "opened", added
                 added += thinking.close
-        return "answer", added + self._format.answer + self._markers.escape(content, from_model=True)
+        return "answer", added + format_.answer + self._markers.escape(content, from_model=True)
+
+
+def _start(format_: Format, text: str) -> tuple[Start, int]:
+    """And how many characters about reasoning the template has written into the reply."""
+    end = text[-_LONGEST_OPENING:]
+    if format_.answer and _ends_with(end, format_.answer):
+        return "answer", 0
+    if not (thinking := format_.thinking):
+        return "closed", 0
+    start: Start = "undecided"
+    if _ends_with(end, thinking.close) and not format_.is_series:
+        start, end = "closed", end.rstrip().removesuffix(thinking.close.strip())
+    if _ends_with(end, thinking.open):
+        end = end.rstrip().removesuffix(thinking.open.strip())
+        start = "closed" if start == "closed" else "opened"
+    return start, min(len(text), _LONGEST_OPENING) - len(end)
 
 
 def _ends_with(text: str, marker: str) -> bool:

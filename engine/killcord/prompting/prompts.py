@@ -1,7 +1,7 @@
 """A request -> its prompt."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import NamedTuple
 
@@ -9,10 +9,13 @@ import numpy as np
 
 from killcord.backend.protocol import Embedding, Tokenizer
 from killcord.grammar.constraints import Constraint
-from killcord.parsing.formats import format_of
+from killcord.parsing.formats import MARKER
 from killcord.parsing.parser import ReplyShape
+from killcord.parsing.syntax import Syntax
 from killcord.prompting.chats import Chats
 from killcord.prompting.encoding import Encoding
+from killcord.prompting.learning import Learnt, learn
+from killcord.prompting.rendering import Renderer
 from killcord.prompting.stretches import STRETCH, stretches
 from killcord.values.chat_template import ChatTemplate
 from killcord.values.errors import InvalidRequest, PromptTooLong
@@ -43,30 +46,35 @@ class Prompter:
     def __init__(
         self, tokenizer: Tokenizer, template: str | None, embedding: Embedding | None = None
     ) -> None:
-        format_ = format_of(template or "")
-        spelling = format_.spelling
-        self.encoding = Encoding(tokenizer, (template or "") + spelling)
-        self._spellings = {
-            marker.token: marker.text.encode()
-            for marker in tokenizer.markers
-            if not marker.visible
-            and marker.token not in tokenizer.end_tokens
-            and len(marker.text.strip()) > 2
-            and marker.text in spelling
-        }
+        renderer, self.learnt = None, Learnt()
+        if template:
+            renderer = Renderer(ChatTemplate(template, tokenizer.bos_text, tokenizer.eos_text))
+            ends = [marker.text for marker in tokenizer.markers if marker.token in tokenizer.end_tokens]
+            self.learnt = learn(renderer, template, [tokenizer.eos_text, *ends])
+        usual = self.learnt.format
+        formats = [usual, *(replace(usual, thinking=other) for other in self.learnt.other_thinking)]
+        written = "\n".join(format_.written for format_ in formats)
+        self.encoding = Encoding(tokenizer, (template or "") + written)
+        markers = [
+            marker for marker in tokenizer.markers if len(marker.text.strip()) > 2 and marker.text in written
+        ]
+        hidden = [m for m in markers if not m.visible and m.token not in tokenizer.end_tokens]
+        self._spellings = {marker.token: marker.text.encode() for marker in hidden}
         self.reply_markers = self._spellings.keys()  # invisible tokens that a reply spells out
         self._tokenizer = tokenizer
         self._embedding = embedding
         self._chats: Chats | None = None
-        if template:
-            compiled = ChatTemplate(template, tokenizer.bos_text, tokenizer.eos_text)
-            self._chats = Chats(compiled, template, format_, self.encoding.markers)
+        if renderer:
+            # Vocabularies also have added tokens that are plain text, such as a code fence.
+            tokens = [marker.text for marker in markers if MARKER.search(marker.text)]
+            syntaxes = [Syntax(format_, tokens, [marker.text for marker in hidden]) for format_ in formats]
+            self._chats = Chats(renderer, syntaxes, self.learnt.reasons, self.encoding.markers)
 
     def prepare(self, request: Request, ctx: int, now: datetime) -> Prepared:
         prompt, expected = self._prompt(request, ctx, now)
         limit = None
         if expected and isinstance(request, ChatRequest):
-            constraint = Constraint.of_chat(expected, request.output, request.tool_choice)
+            constraint = Constraint.of_chat(expected, request)
             limit = self._limit(request, expected)
             expected = None if expected.is_plain else expected
         else:
@@ -120,7 +128,7 @@ class Prompter:
         thinking = expected.syntax.format.thinking
         # A model that opens its reasoning although it was told not to has it closed at once.
         budget = 0 if request.wants_reasoning is False else request.reasoning_budget
-        if budget is None or not thinking or not expected.may_reason:
+        if budget is None or not thinking:
             return None
         closing = self.encoding.encode(thinking.close, lambda _: None, add_bos=False, after="text").ids
         return ReasoningLimit(budget, tuple(closing))

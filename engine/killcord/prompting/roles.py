@@ -1,17 +1,19 @@
-"""Fits a conversation to the roles that a template has a place for.
+"""Fits a conversation to the roles that a template has a place for, and to the order that it insists on.
 
 Many templates take one leading system message, and raise for another or leave it out without a word.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
+from itertools import groupby
 
 from killcord.values.chat_template import ChatTemplate
 from killcord.values.errors import InvalidRequest
 from killcord.values.messages import Message
 
 _PROBE = "killcord probe"
+_NOTHING_SAID = Message("user", "...")
 
 
 class Roles:
@@ -30,13 +32,13 @@ class Roles:
 
         self._leading_system = keeps("system", [], ["user"])
         self._later_system = keeps("system", ["system", "user", "assistant"], ["user"])
-        self._drops_tool = keeps("tool", ["user", "assistant"], ["user"]) is False
+        self._lone_result = keeps("tool", ["user", "assistant"], ["user"])
         try:
             self._drops_user = not template.writes_the_question()
         except InvalidRequest:  # It may need options, and tells each request what is wrong.
             self._drops_user = False
 
-    def fit(self, conversation: Sequence[Message], *, results_have_a_place: bool) -> list[Message]:
+    def fit(self, conversation: Sequence[Message]) -> list[Message]:
         """System text that has no place of its own joins a neighbouring turn, so it stays where it was."""
         if self._drops_user:
             raise InvalidRequest(
@@ -46,12 +48,7 @@ class Roles:
             )
         fitted: list[Message] = []
         pending: Message | None = None
-        for index, message in enumerate(conversation):
-            if message.role == "tool" and self._drops_tool and not results_have_a_place:
-                raise InvalidRequest(
-                    "the model's chat template has no place for the role 'tool' without a call",
-                    f"messages[{index}].role",
-                )
+        for message in conversation if self._lone_result else _without_lone_results(conversation):
             if message.role != "system":
                 if pending and message.role == "assistant":
                     fitted.append(replace(pending, role="user"))
@@ -69,7 +66,59 @@ class Roles:
                 fitted.append(message)
             else:
                 pending = message
-        return [*fitted, replace(pending, role="user")] if pending else fitted
+        return _merged([*fitted, replace(pending, role="user")] if pending else fitted, by_name=True)
+
+
+def alternating(messages: Sequence[Message]) -> list[Message]:
+    """For a template that refuses them as they are: a user begins, and each call has a result."""
+    said = [m for m in _without_lone_results(messages) if m.content or m.tool_calls or m.role != "assistant"]
+    turns = _merged(list(_with_all_results(said)), by_name=False)
+    first = next((at for at, message in enumerate(turns) if message.role != "system"), len(turns))
+    if first == len(turns) or turns[first].role != "user":
+        turns.insert(first, _NOTHING_SAID)
+    return turns
+
+
+def as_response(result: Message) -> str:
+    return f"<tool_response>\n{result.content}\n</tool_response>"
+
+
+def _without_lone_results(messages: Sequence[Message]) -> Iterator[Message]:
+    """A client that trims its history may cut a call off, and keep the result."""
+    has_call = False
+    for message in messages:
+        if message.role in ("user", "assistant"):
+            has_call = bool(message.tool_calls)
+        yield Message("user", as_response(message)) if message.role == "tool" and not has_call else message
+
+
+def _with_all_results(messages: Sequence[Message]) -> Iterator[Message]:
+    waiting: list[str] = []
+    for message in [*messages, None]:
+        if message and message.role == "tool":
+            del waiting[: 1 if message.tool_call_id not in waiting else 0]
+            waiting = [id_ for id_ in waiting if id_ != message.tool_call_id]
+        else:
+            yield from (Message("tool", "(no result)", tool_call_id=id_) for id_ in waiting)
+            waiting = [call.id for call in message.tool_calls] if message else []
+        if message:
+            yield message
+
+
+def _merged(messages: Sequence[Message], *, by_name: bool) -> list[Message]:
+    """Neighbours with one role are one turn. With `by_name`, only if they have one speaker too."""
+    merged: list[Message] = []
+    for (role, _), neighbours in groupby(messages, lambda message: (message.role, by_name and message.name)):
+        run = list(neighbours)
+        if role != "tool" and len(run) > 1:
+            content, reasoning = (
+                "\n".join(filter(None, texts))
+                for texts in ([m.content for m in run], [m.reasoning for m in run])
+            )
+            calls = tuple(call for message in run for call in message.tool_calls)
+            run = [replace(run[0], content=content, reasoning=reasoning, tool_calls=calls)]
+        merged += run
+    return merged
 
 
 def _joined(first: Message, second: Message) -> str:

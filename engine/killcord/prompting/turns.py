@@ -3,65 +3,72 @@
 Templates leave out what they have no place for without a word, so each is tried out once.
 """
 
-import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
-from itertools import groupby
+from itertools import groupby, starmap
 from typing import Any
 
 from killcord.parsing.arguments import written
-from killcord.parsing.formats import Format
+from killcord.parsing.families import GENERIC
+from killcord.parsing.formats import FIELDS, ID, INDEX, NAME, TEXT, Format, Literals, Tags, filled
+from killcord.parsing.scanning import GAP, Pattern
+from killcord.parsing.schemas import Schema, flattened
 from killcord.prompting.layout import Landmarks
 from killcord.prompting.markers import Markers, as_unique
-from killcord.prompting.roles import Roles
-from killcord.values.chat_template import ChatTemplate
+from killcord.prompting.rendering import (
+    ANSWERED,
+    CALLING,
+    CALLS,
+    PROSE,
+    QUESTION,
+    RESULT,
+    THOUGHT,
+    Renderer,
+    Turn,
+    switched,
+)
+from killcord.prompting.roles import Roles, alternating, as_response
 from killcord.values.errors import InvalidRequest
 from killcord.values.messages import Message
 from killcord.values.tools import Tool, ToolCall, call_id, parsed_arguments
 
-Turn = dict[str, Any]
-
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _SCHEMA_WORDS = ("description", "type", "properties", "required", "nullable")
+_MOST_TRACES = 64
 _ASIDE = "\udc01"  # like the markers' sentinel, it cannot be typed
 
 
 class Turns:
-    def __init__(self, template: ChatTemplate, format_: Format, markers: Markers) -> None:
-        self._template = template
+    def __init__(self, renderer: Renderer, format_: Format, markers: Markers) -> None:
+        self._renderer = renderer
         self._format = format_
         self._markers = markers
-        self._roles = Roles(template)
-        openings = "|".join(re.escape(format_.before + head.partition("NAME")[0]) for head in format_.heads)
-        self._aside_place = re.compile(f"({openings})?{_ASIDE}([0-9]+){_ASIDE}")
-
-        def tried(*messages: Message, **variables: Any) -> str:
-            turns = map(self._turn, [Message("user", "question_probe"), *messages])
-            try:
-                return template.render(list(turns), datetime.min, variables)
-            except InvalidRequest:
-                return ""
-
-        calls = ToolCall("a" * 9, "first_probe", "{}"), ToolCall("b" * 9, "second_probe", "{}")
-        calling = Message("assistant", "", tool_calls=calls[:1])
-        result = Message("tool", "result_probe", tool_call_id=calls[0].id)
-        known = bool(format_.signs)
-        self._lists_tools = known and "first_probe" in tried(tools=[self._described(Tool("first_probe"))])
-        self._writes_calls = known and "first_probe" in tried(calling, result)
-        self._writes_results = known and "result_probe" in tried(calling, result)
-        self._writes_several = "second_probe" in tried(replace(calling, tool_calls=calls), result)
-        self._user_after_result = bool(tried(calling, result, Message("user", "!")))
-        full = tried(replace(calling, content="prose_probe", reasoning="reasoning_probe"), result)
-        self._writes_prose = "prose_probe" in full.partition("first_probe")[0]
-        thought = tried(replace(calling, reasoning="reasoning_probe"), result).partition("question_probe")[2]
-        # A template that writes an empty reasoning of its own has decided against the real one.
-        thinking = format_.thinking
-        self._inlines_reasoning = bool(thinking and thinking.close.strip() not in thought)
-        self.has_switch = tried(enable_thinking=True, thinking=True) != tried(
-            enable_thinking=False, thinking=False
+        self._roles = Roles(renderer.template)
+        starts = [(one.before + one.head).partition(NAME)[0] for one in format_.spellings]
+        openings = "|".join(
+            Pattern(start).whole.pattern.replace(GAP, " ?" * start.startswith(" "), 1) for start in starts
         )
+        self._aside_place = re.compile(f"({openings})?{_ASIDE}([0-9]+){_ASIDE}")
+        self._call_start = re.split(f"[{''.join(FIELDS)}]", starts[0])[0] if format_.usual.before else ""
+
+        tried, name, thinking = renderer.tried, CALLS[0].name, format_.thinking
+        known = format_.name != GENERIC.name
+        one_call = tried(CALLING, ANSWERED).partition(QUESTION)[2]
+        self._lists_tools = known and name in tried(tools=[self._described(Tool(name))])
+        self._writes_calls = known and name in one_call and format_.usual.after.strip() in one_call
+        self._writes_results = known and RESULT in one_call
+        self._writes_several = CALLS[1].name in tried(replace(CALLING, tool_calls=CALLS), ANSWERED)
+        self._user_after_result = bool(tried(CALLING, ANSWERED, Message("user", "!")))
+        full = tried(replace(CALLING, content=PROSE, reasoning=THOUGHT), ANSWERED)
+        self._writes_prose = name in full.partition(PROSE)[2]
+        thought = tried(replace(CALLING, reasoning=THOUGHT), ANSWERED, **switched(True)).partition(QUESTION)[
+            2
+        ]
+        # A template that writes an empty reasoning of its own has decided against the real one.
+        self._inlines_reasoning = bool(thinking and thinking.close.strip() not in thought)
+        self.has_switch = tried(**switched(True)) != tried(**switched(False))
 
     def render(
         self,
@@ -70,21 +77,20 @@ class Turns:
         now: datetime,
         variables: Mapping[str, Any],
     ) -> str:
-        described = [self._described(tool) for tool in tools]
-        if described and self._lists_tools:
-            try:
+        # Some templates trip over valid schemas. If the messages are at fault, it shows again.
+        for shape in (dict, flattened) if tools and self._lists_tools else ():
+            described = [self._described(tool, shape) for tool in tools]
+            with suppress(InvalidRequest):
                 return self._render(conversation, "", now, {**variables, "tools": described})
-            except InvalidRequest:
-                pass  # Some templates trip over valid schemas. If the messages are at fault, it shows again.
-        return self._render(conversation, self._instructions(described) if described else "", now, variables)
+        return self._render(conversation, self._instructions(tools) if tools else "", now, variables)
 
     def landmarks(self, message: Message) -> Landmarks:
         """What to look for in the prompt, besides the content."""
         calls = message.tool_calls[: 1 if self._writes_calls and not self._writes_several else None]
         format_ = self._format
-        texts = [text for c in calls for text in (c.name, written(format_.arguments, parsed_arguments(c)))]
-        if texts and format_.before:
-            texts[0] = format_.before + format_.heads[0].partition("NAME")[0] + texts[0]
+        texts = [text for c in calls for text in (c.name, *_traces(format_.arguments, parsed_arguments(c)))]
+        if texts:
+            texts[0] = self._call_start + texts[0]
         return Landmarks(format_.thinking.open.strip() if format_.thinking else "", tuple(texts))
 
     def _render(
@@ -95,7 +101,17 @@ class Turns:
         if instructions:
             leading = next((at for at, message in enumerate(messages) if message.role != "system"), 0)
             messages.insert(leading, Message("system", instructions))
-        messages = self._roles.fit(messages, results_have_a_place=uses_tools)
+        messages = self._roles.fit(messages)
+        try:
+            return self._render_fitted(messages, uses_tools, now, variables)
+        except InvalidRequest:
+            if (regular := alternating(messages)) == messages:
+                raise
+        return self._render_fitted(regular, uses_tools, now, variables)
+
+    def _render_fitted(
+        self, messages: Sequence[Message], uses_tools: bool, now: datetime, variables: Mapping[str, Any]
+    ) -> str:
         if uses_tools and not self._writes_results:
             messages = _joined_to_results(messages, fold=True)
         elif uses_tools and not self._user_after_result:
@@ -103,10 +119,14 @@ class Turns:
         if self._writes_calls and not self._writes_several:
             messages = list(_one_call_each(messages))
         asides: list[str] = []
-        text = self._template.render([self._turn(self._fitted(m, asides)) for m in messages], now, variables)
+        fitted = [self._fitted(message, asides) for message in messages]
+        text = self._renderer.render(fitted, now, variables, self._markers.escape_all)
 
         def restored(found: re.Match[str]) -> str:
-            return asides[int(found[2])] + found[1] if found[1] else ""
+            aside = "" if found[1] is None else asides[int(found[2])]
+            if found[1] is not None:
+                asides[int(found[2])] = ""  # A head may name the tool twice.
+            return aside + (found[1] or "")
 
         return self._aside_place.sub(restored, text) if asides else text
 
@@ -133,54 +153,35 @@ class Turns:
         if message.reasoning and thinking and self._inlines_reasoning:
             content = thinking.open + message.reasoning + thinking.close + content
         if calls and not self._writes_calls:
-            gap = "\n" if message.content and self._format.between == "\n" else ""
+            gap = "\n" if message.content and self._format.usual.between == "\n" else ""
             content, calls = content + gap + self._written(calls), ()
         elif calls and content and not self._writes_prose:
             # The call's name carries a note through the template, by which the prose is put before it.
             calls = (replace(calls[0], name=f"{_ASIDE}{len(asides)}{_ASIDE}{calls[0].name}"), *calls[1:])
-            asides.append(self._format.aside.replace("TEXT", content))
+            asides.append(filled(self._format.aside, {TEXT: content}))
             content = ""
         return replace(message, content=content, tool_calls=calls)
 
-    def _turn(self, message: Message) -> Turn:
-        turn: Turn = {"role": message.role, "content": message.content}
-        names = {"name": message.name, "tool_call_id": message.tool_call_id}
-        turn |= {key: value for key, value in names.items() if value is not None}
-        turn |= dict.fromkeys(_REASONING_KEYS if message.reasoning else (), message.reasoning)
-        if message.tool_calls:
-            turn["tool_calls"] = [
-                {
-                    "id": call.id,
-                    "type": "function",
-                    "function": {"name": call.name, "arguments": self._arguments(call)},
-                }
-                for call in message.tool_calls
-            ]
-        return turn
-
-    def _arguments(self, call: ToolCall) -> Any:
-        return self._markers.escape_all(parsed_arguments(call))
-
     def _written(self, calls: Sequence[ToolCall]) -> str:
-        format_ = self._format
-        each = (
-            format_.heads[0].replace("]ID", f"]{call.id}").replace("NAME", call.name)
-            + written(format_.arguments, self._arguments(call))
-            + format_.tails[0]
-            for call in calls
-        )
-        return format_.before + (format_.between or "").join(each) + format_.after
+        usual, syntax = self._format.usual, self._format.arguments
 
-    def _described(self, tool: Tool) -> Turn:
+        def one(index: int, call: ToolCall) -> str:
+            fields = {NAME: call.name, ID: call.id, INDEX: str(index)}
+            arguments = written(syntax, self._markers.escape_all(parsed_arguments(call)))
+            return filled(usual.head, fields) + arguments + filled(usual.tails[0], fields)
+
+        return usual.before + (usual.between or "").join(starmap(one, enumerate(calls))) + usual.after
+
+    def _described(self, tool: Tool, shape: Callable[[Schema], Schema] = dict) -> Turn:
         function = {
             "name": self._markers.escape(tool.name),
             "description": self._markers.escape(tool.description),
-            "parameters": _with_unique_names(self._markers.escape_all(tool.parameters)),
+            "parameters": _with_unique_names(self._markers.escape_all(shape(tool.shown_parameters))),
         }
         return {"type": "function", "function": function}
 
-    def _instructions(self, described: Sequence[Turn]) -> str:
-        listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in described)
+    def _instructions(self, tools: Sequence[Tool]) -> str:
+        listing = "\n".join(self._markers.escape(tool.definition) for tool in tools)
         example = self._written(
             [ToolCall(call_id("", self._format.id_length), "tool_name", '{"key": "value"}')]
         )
@@ -189,6 +190,13 @@ class Turns:
             f"To call one, write this and wait for its result:\n{example}\n"
             "If no tool is needed, just answer."
         )
+
+
+def _traces(syntax: Literals | Tags, arguments: Mapping[str, Any]) -> list[str]:
+    """Where templates differ too much in how they write values, only their strings are looked for."""
+    if not (syntax.python or (isinstance(syntax, Tags) and syntax.item)):
+        return [written(syntax, arguments)]
+    return [value for value in arguments.values() if isinstance(value, str)][:_MOST_TRACES]
 
 
 def _with_unique_names(schema: Any) -> Any:
@@ -226,16 +234,14 @@ def _joined_to_results(messages: Sequence[Message], *, fold: bool) -> list[Messa
             turns[-1].append(message)
         for turn in turns:
             if fold:
-                joined.append(Message("user", "\n".join(map(_as_response, turn))))
+                joined.append(
+                    Message(
+                        "user", "\n".join(as_response(m) if m.role == "tool" else m.content for m in turn)
+                    )
+                )
             else:
                 joined.append(replace(turn[0], content="\n\n".join(message.content for message in turn)))
     return joined
-
-
-def _as_response(message: Message) -> str:
-    return (
-        f"<tool_response>\n{message.content}\n</tool_response>" if message.role == "tool" else message.content
-    )
 
 
 def _one_call_each(messages: Sequence[Message]) -> Iterator[Message]:

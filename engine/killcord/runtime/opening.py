@@ -35,6 +35,7 @@ logger = logging.getLogger("killcord")
 
 Model = str | os.PathLike[str] | LocalModel | Loader
 _Options = ParamSpec("_Options")
+_CAP, _REASONING_CAP = 8192, 32768
 
 
 class _Opening:
@@ -121,14 +122,19 @@ def _start(backend: Backend, disk: DiskTier | None, settings: Settings) -> Runti
     scheduler = Scheduler(model, settings, disk)
     own_sampling: Any = model.sampling
     opening, closing = backend.tokenizer.wrapping()
+    prompter = Prompter(backend.tokenizer, settings.chat_template or model.chat_template, model.embedding)
+    learnt = prompter.learnt
+    if learnt.problem:
+        logger.warning("Tool calls use the generic format, not the template's: %s.", learnt.problem)
     info = EngineInfo(
         model=model.name,
         description=model.description,
+        format=learnt.description,
         slots=model.slots,
         queue=settings.queue,
         ctx=ctx,
         kv_tokens=model.kv_tokens,
-        default_max_tokens=settings.default_max_tokens,
+        default_max_tokens=settings.default_max_tokens or (_REASONING_CAP if learnt.reasons else _CAP),
         vocabulary=backend.tokenizer.size,
         dimensions=model.embedding.dimensions if model.embedding else None,
         checkpoint_bytes=scheduler.cache.budget if model.needs_checkpoints else 0,
@@ -138,7 +144,6 @@ def _start(backend: Backend, disk: DiskTier | None, settings: Settings) -> Runti
         closing_tokens=tuple(closing),
         plan=model.plan,
     )
-    prompter = Prompter(backend.tokenizer, settings.chat_template or model.chat_template, model.embedding)
     vocabulary = Vocabulary(backend.tokenizer, prompter.reply_markers, model.suppressed_tokens)
     preparer = Preparer(prompter, vocabulary)
     return Runtime(

@@ -53,7 +53,7 @@ class Preparer:
         each = await self._run(
             sum(map(_effort, requests)), lambda: [one(*pair) for pair in enumerate(requests)]
         )
-        grammars: dict[bytes, Grammar] = {}
+        grammars: dict[bytes, list[Grammar]] = {}
         for prepared, pickled in each:
             if prepared.constraint and pickled not in grammars:
                 with self._while_open():

@@ -86,10 +86,6 @@ class RequestState:
         sampling, tokenizer = info.sampling.of(request), self.vocabulary.tokenizer
         banned = (*self.vocabulary.suppressed, *(tokenizer.end_tokens if request.ignore_eos else ()))
         sampler = Sampler(request, sampling, choice, banned)
-        # A token that is not sampled has no logprob.
-        guide = (
-            Guide(choice, sampler, self.vocabulary, skips=request.logprobs is None) if self.lease else None
-        )
         seeded = request.seed is not None
         sequence = Sequence(
             prepared.prompt,
@@ -98,11 +94,17 @@ class RequestState:
             is_private=request.namespace is None,
             repeatable=seeded or sampling.temperature == 0,
             seeded=seeded,
-            shortlist_suffices=not (guide or prepared.reasoning_limit) and sampler.shortlist_suffices,
-            may_draft=not (seeded and guide),  # When a grammar answers would decide what is computed again.
+            shortlist_suffices=not prepared.reasoning_limit and sampler.shortlist_suffices,
+            # When a grammar answers would decide what is computed again.
+            may_draft=not (seeded and self.lease),
             prediction=prepared.prediction,
         )
         assembler = Assembler(request, prepared, secrets.token_hex(12), choice, tokenizer, sequence)
+        guide = None
+        if self.lease or (prepared.expected and prepared.expected.bars_calls):
+            skips = request.logprobs is None  # A token that is not sampled has no logprob.
+            guide = Guide(choice, sampler, self.vocabulary, assembler, prepared, skips=skips)
+            sequence.shortlist_suffices &= not guide.holds
         limits = prepared.reasoning_limit, tokenizer.end_tokens, cause
         return sequence, Decoder(sequence, sampler, guide, assembler, *limits).decode
 

@@ -2,7 +2,7 @@
 
 import json
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -27,9 +27,27 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+class _Messages(list[Any]):
+    """Not the template's own list."""
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """Templates keep queues in lists. Those that they are given are copies."""
+        return (type(obj) is list and attr in ("append", "pop")) or super().is_safe_attribute(
+            obj, attr, value
+        )
+
+
 def _to_json(value: object, **options: Any) -> str:
     # Jinja's own filter escapes for HTML and sorts keys; models were trained on neither.
-    return json.dumps(value, **{**options, "ensure_ascii": False})
+    return json.dumps(value, **{**options, "ensure_ascii": False, "default": _listed})
+
+
+def _listed(value: object) -> list[Any]:
+    if not isinstance(value, Iterator):  # as Jinja's `map` gives
+        raise TypeError(f"{type(value).__name__} is no JSON")
+    return list(value)
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -38,7 +56,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 class ChatTemplate:
     def __init__(self, source: str, bos_token: str, eos_token: str) -> None:
-        environment = ImmutableSandboxedEnvironment(
+        environment = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
@@ -54,10 +72,14 @@ class ChatTemplate:
     def render(
         self, messages: Sequence[Mapping[str, Any]], now: datetime, variables: Mapping[str, Any] | None = None
     ) -> str:
+        given = {"add_generation_prompt": True, **(variables or {})}
+        given |= {"messages": _Messages(messages), "strftime_now": now.strftime}
         try:
-            return self._template.render(
-                variables or {}, messages=messages, add_generation_prompt=True, strftime_now=now.strftime
-            )
+            try:
+                return self._template.render(given)
+            except jinja2.UndefinedError:  # Some want the tools and the date as text, by other names.
+                functions = _to_json([tool["function"] for tool in given.get("tools", ())], indent=4)
+                return self._template.render({"functions": functions, "datetime": f"{now:%b %d %Y}"} | given)
         except Exception as error:  # A template is foreign code, and can raise anything.
             raise InvalidRequest(
                 f"the model's chat template refuses these messages: {error}", "messages"

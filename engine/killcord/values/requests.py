@@ -12,7 +12,7 @@ from killcord.values.checks import check_fields, checked, json_object, not_text,
 from killcord.values.errors import InvalidRequest
 from killcord.values.messages import Message, in_order_of_calls, read_messages
 from killcord.values.outputs import Output, read_output
-from killcord.values.tools import Tool, ToolChoice, read_tool_choice, read_tools
+from killcord.values.tools import Tool, ToolChoice, read_callable, read_tool_choice, read_tools
 
 MAX_OPTIONS_SIZE = 256 * 1024
 _Stops = Annotated[tuple[Annotated[str, Meta(max_length=1024)], ...], Meta(max_length=64)]
@@ -94,6 +94,7 @@ class ChatRequest(Request):
     _: KW_ONLY
     tools: Sequence[Tool | Mapping[str, Any]] = ()
     tool_choice: ToolChoice = "auto"
+    allowed_tools: Sequence[str] | None = None
     parallel_tool_calls: Annotated[bool, Meta()] = True
     reasoning: Annotated[bool | None, Meta()] = None
     reasoning_effort: Annotated[str | None, Meta(pattern=r"^[A-Za-z]{1,32}\Z")] = None
@@ -102,6 +103,7 @@ class ChatRequest(Request):
     template_options: Mapping[str, Any] = field(default_factory=dict)
     conversation: tuple[Message, ...] = field(init=False, repr=False, compare=False)
     functions: tuple[Tool, ...] = field(init=False, repr=False, compare=False)  # the tools, checked
+    callable_tools: tuple[Tool, ...] = field(init=False, repr=False, compare=False)
     _size: int = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -109,6 +111,7 @@ class ChatRequest(Request):
         self._set("conversation", in_order_of_calls(read_messages(self.messages)))
         self._set("functions", read_tools(self.tools))
         self._set("tool_choice", read_tool_choice(self.tool_choice, self.functions))
+        self._set("callable_tools", read_callable(self.allowed_tools, self.functions, self.tool_choice))
         given = {} if self.template_options is None else self.template_options
         options = json_object(given, "template_options", MAX_OPTIONS_SIZE)
         self._set("template_options", options)

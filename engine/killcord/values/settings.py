@@ -72,7 +72,10 @@ class Settings:
             description="The pool that all requests share. Default: ctx, or 32768 if more.",
         ),
     ] = None
-    default_max_tokens: Annotated[int, Meta(ge=1, description="The cap on a reply that names none.")] = 8192
+    default_max_tokens: Annotated[
+        int | None,
+        Meta(ge=1, description="The cap on a reply that names none. Default: 8192, or 32768 with reasoning."),
+    ] = None
     threads: Annotated[
         int | None, _meta("Compute threads. Default: one for each free core.", "-t", ge=1, le=512)
     ] = None

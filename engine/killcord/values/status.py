@@ -17,6 +17,7 @@ class EngineInfo:
 
     model: str
     description: str
+    format: str  # how it writes calls and reasoning
     slots: int
     queue: int
     ctx: int

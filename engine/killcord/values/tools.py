@@ -22,18 +22,40 @@ from killcord.values.checks import (
 MAX_TOOLS = 512
 MAX_CALLS = 1024  # in one message
 MAX_SCHEMA_SIZE = 256 * 1024
+LARK = "x-lark"  # the keyword that gives a string parameter a grammar
 NAME_CHARACTER = r"[\w.:/-]"
 NAME_PATTERN = NAME_CHARACTER + "{1,128}"
 
 
 @dataclass(frozen=True, slots=True)
 class Tool:
-    """`parameters` is a JSON schema. A `strict` tool's arguments always fit it, or the request is refused."""
+    """`parameters` is a JSON schema. A `strict` tool's arguments always fit it, or the request is refused.
+
+    A `deferred` one may be called, but is left out of the prompt's list: a message gives its `definition`.
+    """
 
     name: str
     description: str = ""
     parameters: Mapping[str, Any] = field(default_factory=lambda: {"type": "object", "properties": {}})
     strict: bool = False
+    deferred: bool = False
+
+    @property
+    def shown_parameters(self) -> Mapping[str, Any]:
+        """Without the grammars, which are for the description to explain."""
+        properties = self.parameters.get("properties")
+        if not isinstance(properties, Mapping):
+            return self.parameters
+        shown = {
+            name: {k: v for k, v in part.items() if k != LARK} if isinstance(part, Mapping) else part
+            for name, part in properties.items()
+        }
+        return {**self.parameters, "properties": shown}
+
+    @property
+    def definition(self) -> str:
+        parts = {"name": self.name, "description": self.description, "parameters": self.shown_parameters}
+        return json.dumps(parts, ensure_ascii=False)
 
     @property
     def size(self) -> int:
@@ -101,6 +123,20 @@ def read_tool_choice(given: object, tools: Sequence[Tool]) -> ToolChoice:
     return "none" if given == "none" else "auto"
 
 
+def read_callable(allowed: Any, tools: Sequence[Tool], choice: ToolChoice) -> tuple[Tool, ...]:
+    if allowed is not None:
+        names = set(checked(allowed, tuple[str, ...], "allowed_tools"))
+        unknown = min(names - {tool.name for tool in tools}, default=None)
+        refuse(
+            "allowed_tools",
+            unknown is not None and f"allows {reprlib.repr(unknown)}, which is not among the tools",
+        )
+        tools = [tool for tool in tools if tool.name in names]
+        is_met = choice.name in names if isinstance(choice, UseTool) else names or choice != "required"
+        refuse("allowed_tools", not is_met and "leaves out what tool_choice demands")
+    return () if choice == "none" else tuple(tools)
+
+
 def read_calls(given: Any, place: str) -> tuple[ToolCall, ...]:
     refuse(place, not_list(given, MAX_CALLS))
     return tuple(_read_call(call, f"{place}[{index}]") for index, call in enumerate(given))
@@ -117,11 +153,18 @@ def _read_tool(given: Any, place: str) -> Tool:
         raise refusal(f"{place}.name", complaint)
     refuse(f"{place}.description", not_text(given.description))
     checked(given.strict, bool, f"{place}.strict")
+    checked(given.deferred, bool, f"{place}.deferred")
     parameters = json_object(given.parameters, f"{place}.parameters", MAX_SCHEMA_SIZE)
     refuse(
         f"{place}.parameters", parameters.get("type", "object") != "object" and "must have the type 'object'"
     )
-    return Tool(str.__str__(given.name), given.description, parameters or Tool("").parameters, given.strict)
+    return Tool(
+        str.__str__(given.name),
+        given.description,
+        parameters or Tool("").parameters,
+        given.strict,
+        given.deferred,
+    )
 
 
 def _read_call(given: Any, place: str) -> ToolCall:

@@ -1,5 +1,6 @@
 """The body of a Messages request."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Literal
 
@@ -42,6 +43,7 @@ class _ToolChoice(msgspec.Struct, frozen=True):
 
 class _Tool(Function, rename={"parameters": "input_schema"}):
     parameters: JSON | None = None
+    defer_loading: bool = False
 
 
 class _MessagesBody(ChatBody, kw_only=True):
@@ -63,27 +65,28 @@ def read(data: bytes) -> Call:
     body, options = _MessagesBody.read(data, _UNSUPPORTED)
     if not body.messages:
         raise refusal("messages", "must be a list of at least one message")
-    transcript = read_turns(body.system, body.messages)
+    toolbox = _read_tools(body, options)
+    transcript = read_turns(body.system, body.messages, toolbox)
     if body.cache_control:
         transcript.add_checkpoint()
     transcript.put_into(options, "messages")
     options.set("continue_last", body.messages[-1].role == "assistant", "messages")
     options.set_output(read_format(body.output_config.format, "output_config.format"), "output_config.format")
     options.set_output(read_format(body.output_format, "output_format"), "output_format")
-    _read_tools(body, options)
     _read_thinking(body, options)
     hides_thinking = body.thinking is not None and body.thinking.display == "omitted"
     encoder = partial(MessageEncoder, hides_thinking)
     return Call([options.chat()], body.stream, encoder, body.model, options.names)
 
 
-def _read_tools(body: _MessagesBody, options: Options) -> None:
+def _read_tools(body: _MessagesBody, options: Options) -> Toolbox:
     toolbox = Toolbox()
     for index, tool in enumerate(body.tools):
         place = f"tools[{index}]"
         if tool.get("type") not in (None, "custom"):
             raise unsupported_type(place, tool["type"])
-        toolbox.add(read_as(tool, _Tool, place).tool(), place, "input_schema")
+        given = read_as(tool, _Tool, place)
+        toolbox.add(replace(given.tool(), deferred=given.defer_loading), place, "input_schema")
     choice = body.tool_choice
     if choice.type != "tool":
         toolbox.choice = "required" if choice.type == "any" else choice.type
@@ -94,6 +97,7 @@ def _read_tools(body: _MessagesBody, options: Options) -> None:
     toolbox.put_into(options)
     is_parallel = not choice.disable_parallel_tool_use
     options.set("parallel_tool_calls", is_parallel, "tool_choice.disable_parallel_tool_use")
+    return toolbox
 
 
 def _read_thinking(body: _MessagesBody, options: Options) -> None:

@@ -8,6 +8,7 @@ import msgspec
 
 from killcord import ToolCall
 from killcord_server.dialects.base import JSON, read_as, refusal, unsupported_type
+from killcord_server.dialects.toolbox import Toolbox
 from killcord_server.dialects.transcript import Speaker, Transcript, unseal
 
 # Claude Code opens its system prompt with this. Its values change, which would spoil the whole cache.
@@ -50,7 +51,7 @@ class _ToolReference(msgspec.Struct):
     tool_name: str
 
 
-def read_turns(system: str | list[Any], turns: Sequence[Turn]) -> Transcript:
+def read_turns(system: str | list[Any], turns: Sequence[Turn], toolbox: Toolbox) -> Transcript:
     transcript = Transcript()
     for kind, block, place in _blocks(system, "system", transcript):
         if kind != "text":
@@ -59,16 +60,16 @@ def read_turns(system: str | list[Any], turns: Sequence[Turn]) -> Transcript:
             transcript.speak("system", "system")
             transcript.add_text(text)
     for index, turn in enumerate(turns):
-        _read_turn(turn, f"messages[{index}]", transcript)
+        _read_turn(turn, f"messages[{index}]", transcript, toolbox)
     return transcript
 
 
-def _read_turn(turn: Turn, turn_place: str, transcript: Transcript) -> None:
+def _read_turn(turn: Turn, turn_place: str, transcript: Transcript, toolbox: Toolbox) -> None:
     for kind, block, place in _blocks(turn.content, f"{turn_place}.content", transcript):
         if _ONLY_FROM.get(kind, turn.role) != turn.role:
             raise refusal(place, f"is a {kind} block, which only the {_ONLY_FROM[kind]} can have")
         if kind == "tool_result":
-            _read_result(read_as(block, _ToolResult, place), place, transcript)
+            _read_result(read_as(block, _ToolResult, place), place, transcript, toolbox)
             continue
         transcript.speak(turn.role, turn_place)
         if kind == "text":
@@ -83,15 +84,15 @@ def _read_turn(turn: Turn, turn_place: str, transcript: Transcript) -> None:
             raise unsupported_type(place, kind)
 
 
-def _read_result(result: _ToolResult, result_place: str, transcript: Transcript) -> None:
+def _read_result(result: _ToolResult, result_place: str, transcript: Transcript, toolbox: Toolbox) -> None:
     transcript.answer(result.tool_use_id, result_place)
     if result.is_error:
         transcript.add_text("Error:")  # templates have no other place for it
     for kind, block, place in _blocks(result.content, f"{result_place}.content", transcript):
         if kind == "text":
             transcript.add_text(read_as(block, _TextBlock, place).text)
-        elif kind == "tool_reference":  # the model has seen the tool, since none is deferred
-            transcript.add_text(read_as(block, _ToolReference, place).tool_name)
+        elif kind == "tool_reference":
+            transcript.add_text(toolbox.definition(read_as(block, _ToolReference, place).tool_name))
         else:
             raise unsupported_type(place, kind)
 

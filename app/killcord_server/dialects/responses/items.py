@@ -94,7 +94,14 @@ def _read_item(item: JSON, place: str, transcript: Transcript, tools: Tools) -> 
             transcript.answer(result.call_id, place)
             _read_content(result.output, f"{place}.output", transcript)
         case "additional_tools":
-            tools.read(read_as(item, _MoreTools, place).tools, f"{place}.tools")
+            # In the list at the top they would change the whole prompt.
+            deferred = transcript.has_begun
+            for name in tools.read(
+                read_as(item, _MoreTools, place).tools, f"{place}.tools", deferred=deferred
+            ):
+                if deferred:
+                    transcript.speak("system", place)
+                    transcript.add_text(tools.definition(name))
         case _:
             raise unsupported_type(place, kind)
 

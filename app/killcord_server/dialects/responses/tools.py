@@ -37,9 +37,10 @@ class _Custom(msgspec.Struct):
         if self.format.syntax == "regex":
             text["pattern"] = f"^(?:{self.format.definition})$"
         elif self.format.definition:
+            text["x-lark"] = self.format.definition
             description += f"\n\nThe input follows this grammar:\n{self.format.definition}"
         schema = {"type": "object", "properties": {"input": text}, "required": ["input"]}
-        return Tool(self.name, description, schema | {"additionalProperties": False}, "pattern" in text)
+        return Tool(self.name, description, schema | {"additionalProperties": False}, len(text) > 1)
 
 
 class _Namespace(msgspec.Struct):
@@ -69,12 +70,21 @@ class Tools(Toolbox):
     def declared(self, function_name: str) -> Declared:
         return self._declared.get(function_name) or Declared(Named(function_name))
 
-    def read(self, tools: list[JSON], list_place: str, namespace: _Namespace | None = None) -> None:
+    def read(
+        self,
+        tools: list[JSON],
+        list_place: str,
+        namespace: _Namespace | None = None,
+        *,
+        deferred: bool = False,
+    ) -> list[str]:
+        """Returns the names of the functions."""
+        names = []
         for index, given in enumerate(tools):
             kind, place = given.get("type"), f"{list_place}[{index}]"
             if kind == "namespace" and not namespace:
                 inner = read_as(given, _Namespace, place)
-                self.read(inner.tools, f"{place}.tools", inner)
+                names += self.read(inner.tools, f"{place}.tools", inner, deferred=deferred)
             elif kind in ("function", "custom"):
                 is_custom = kind == "custom"
                 tool = (
@@ -83,12 +93,16 @@ class Tools(Toolbox):
                 named = Named(tool.name, namespace.name if namespace else None)
                 if namespace and index == 0:  # once is enough for the model
                     tool = replace(tool, description=f"{namespace.description}\n\n{tool.description}".strip())
+                names.append(named.function_name)
                 self._declared[named.function_name] = Declared(named, is_custom)
                 self.add(
-                    replace(tool, name=named.function_name), place, "format" if is_custom else "parameters"
+                    replace(tool, name=named.function_name, deferred=deferred),
+                    place,
+                    "format" if is_custom else "parameters",
                 )
             elif not _is_hosted(given):
                 raise unsupported_type(place, kind)
+        return names
 
     def choose(self, choice: Literal["auto", "none", "required"] | JSON) -> None:
         if isinstance(choice, str):
