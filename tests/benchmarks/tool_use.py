@@ -16,7 +16,7 @@ from itertools import permutations
 import httpx
 from tool_tasks import HELD_OUT, TOOLS, TUNING
 
-ROUNDS = 9
+ROUNDS, TOKENS = 15, 48
 
 
 def ask(client, messages, **options):
@@ -80,7 +80,7 @@ def score(client, tasks, verbose):
 
 
 def prose(client):
-    """The same tokens before both replies: one request offers 20 tools, and the other has their text."""
+    """A longer prompt slows any reply, so one request has the tools' text as its system message."""
     more = [
         {"type": "function", "function": tool["function"] | {"name": tool["function"]["name"] + "_again"}}
         for tool in TOOLS
@@ -94,20 +94,23 @@ def prose(client):
     requests = {
         "20 tools": {"messages": question, "tools": tools},
         "their text": {"messages": [{"role": "system", "content": system}, *question]},
+        "neither": {"messages": question},
     }
-    seconds = {name: [] for name in requests}
+    seconds, sizes = {name: [] for name in requests}, {}
     for number in range(ROUNDS + 1):  # The first fills the cache.
-        texts = set()
         for name in sorted(requests, reverse=number % 2):
             began = time.perf_counter()
-            reply = ask(client, **requests[name], max_tokens=64)
+            reply = ask(client, **requests[name], max_tokens=TOKENS)
             seconds[name].append(time.perf_counter() - began)
-            texts.add((reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]))
-            assert not reply["choices"][0]["message"].get("tool_calls")
-        assert len(texts) == 1, texts
-    ratios = [offered / plain for offered, plain in zip(*seconds.values(), strict=True)][1:]
-    print({name: round(statistics.median(times[1:]), 3) for name, times in seconds.items()}, *texts)
-    print(f"with tools / without: {statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})")
+            assert reply["usage"]["completion_tokens"] == TOKENS, reply
+            assert not reply["choices"][0]["message"].get("tool_calls"), reply
+            sizes[name] = reply["usage"]["prompt_tokens"]
+    for name, times in seconds.items():
+        ratios = [offered / other for offered, other in zip(seconds["20 tools"], times, strict=True)][1:]
+        print(
+            f"{name}: {sizes[name]} tokens of prompt, {statistics.median(times[1:]):.3f} s; 20 tools take "
+            f"{statistics.median(ratios):.3f} times that ({min(ratios):.3f} to {max(ratios):.3f})"
+        )
 
 
 if __name__ == "__main__":

@@ -106,7 +106,8 @@ OWN = {
         after="</calls>",
     ),
     "Python": _template(
-        f"{_NAME}({_PAIRS}{{{{ k }}}}={{{{ ([v] | string)[1:-1] }}}}{{{{ ', ' if not loop.last }}}}{{% endfor %}})",
+        f"{_NAME}({_PAIRS}{{{{ k }}}}={{{{ ([v] | string)[1:-1] }}}}"
+        f"{{{{ ', ' if not loop.last }}}}{{% endfor %}})",
         before="<|call_start|>[",
         between=", ",
         after="]<|call_end|>",

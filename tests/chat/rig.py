@@ -30,11 +30,10 @@ from support.prompting import NOW, grammar_of, prepared
 
 _CONTROL = r"<[|｜][^<>\s'\"=]+>|<\w+_of_\w+>|<\w+\|>|\[/?[A-Z_]{4,}\]"
 # The tokens with which the models end a turn.
-_ENDS = (
-    "<|eot_id|> <|eom_id|> <|call|> <|return|> <|observation|> <|tool_response> <turn|> <end_of_turn> "
-    "<｜end▁of▁sentence｜> <seed:eos> <|END_OF_TURN_TOKEN|> <|ifm|im_end|> <|end_of_msg|> <end_of_sentence> [e~[ "
-    "<SPECIAL_12> <sep> <|end_of_text|> <|role_end|> <|eot|> </assistant> <|content_model_end_sampling|> <|calls|>"
-).split()
+_ENDS = ["<|eot_id|>", "<|eom_id|>", "<|call|>", "<|return|>", "<|observation|>", "<|tool_response>"]
+_ENDS += ["<turn|>", "<end_of_turn>", "<｜end▁of▁sentence｜>", "<seed:eos>", "<|END_OF_TURN_TOKEN|>"]
+_ENDS += ["<|ifm|im_end|>", "<|end_of_msg|>", "<end_of_sentence>", "[e~[", "<SPECIAL_12>", "<sep>", "<|eot|>"]
+_ENDS += ["<|end_of_text|>", "<|role_end|>", "</assistant>", "<|content_model_end_sampling|>", "<|calls|>"]
 TURN_ENDS = re.compile("|".join(map(re.escape, [*_ENDS, "<|im_end|>", "<|end|>\n", "<｜hy_eos"])))
 
 QUESTION = Message("user", "What is the weather?")

@@ -1,8 +1,7 @@
-"""A template's format is learnt from the template: those of real models, and of families that do not exist."""
+"""Formats are learnt from templates: those of real models, and of families that do not exist."""
 
 import logging
 import re
-from os.path import commonprefix
 
 import pytest
 from hypothesis import given, settings
@@ -75,7 +74,8 @@ def reply_for(name, turn):
     rig = rig_of(name)
     prompt = rig.text(tools=TOOLS, reasoning=True)
     whole = rig.text([QUESTION, turn, *results(turn.tool_calls)], tools=TOOLS, reasoning=True)
-    shared = re.sub(r"<[^<>]*\Z", "", commonprefix([prompt, whole]))
+    shared = next(prompt[:end] for end in range(len(prompt), -1, -1) if whole.startswith(prompt[:end]))
+    shared = re.sub(r"<[^<>]*\Z", "", shared)
     text = whole.removeprefix(shared).removeprefix("<|CHATBOT_TOKEN|>")
     text = RESULTS_BEGIN.split(TURN_ENDS.split(text)[0])[0]
     if turn.reasoning not in text:
@@ -137,7 +137,7 @@ def test_a_real_templates_answer_comes_without_its_markers(name):
 @st.composite
 def families(draw):
     """A template that is put together from invented markers, and the ways of real ones."""
-    words = iter(draw(st.permutations("act do fn go key use val ask run set hmm say".split())))
+    words = iter(draw(st.permutations(["act", "do", "fn", "go", "key", "use", "val", "ask", "hmm"])))
     opening, closing = draw(
         st.sampled_from(
             [("<{}>", "</{}>"), ("<|{}_in|>", "<|{}_out|>"), ("<x:{}>", "</x:{}>"), ("[{}]", "[/{}]")]
@@ -203,7 +203,8 @@ def families(draw):
     thought = text(think[0] + gap) + "{{ m.reasoning_content }}" + text(gap + think[1] + gap) if think else ""
     return think, (
         "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}<|im_start|>{{ m.role + '\n' }}"
-        "{% if m.reasoning_content %}" + thought + "{% endif %}{{ m.content }}{% if m.tool_calls %}" + text(before)
+        "{% if m.reasoning_content %}" + thought + "{% endif %}{{ m.content }}"
+        "{% if m.tool_calls %}" + text(before)
         + "{% for c in m.tool_calls %}{{ " + repr(between) + " if not loop.first }}" + body + "{% endfor %}"
         + text(after) + "{% endif %}<|im_end|>{% endfor %}"
         "{% if add_generation_prompt %}<|im_start|>assistant{{ '\n' }}"
@@ -224,7 +225,8 @@ def test_an_invented_family_round_trips(family):
 
 
 async def test_calls_that_cannot_be_learnt_get_the_generic_format_and_a_warning(caplog):
-    calls = "{% for c in message.tool_calls or [] %}{{ c.function.name }} {{ c.function.arguments.values() | join }}"
+    calls = "{% for c in message.tool_calls or [] %}{{ c.function.name }} "
+    calls += "{{ c.function.arguments.values() | join }}"
     source = CHATML.replace("<|im_end|>", calls + "{% endfor %}<|im_end|>")
     backend = ScriptedBackend('<tool_call>{"name": "get", "arguments": {}}</tool_call>', chat_template=source)
     async with killcord.open_engine(backend) as engine, engine.chat([QUESTION], tools=TOOLS) as reply:

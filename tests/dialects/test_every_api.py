@@ -218,3 +218,10 @@ async def test_a_call_that_is_cut_short_anywhere_leaves_no_markup(kind, stream, 
         for limit in (1, 5, 11, 14, 25, 40, len(OSLO) - 3):
             answer = await api.ask(HI, stream, tools=[WEATHER], choice=choice, limit=limit, think=False)
             assert (answer.text, answer.calls, answer.ending) == ("", [], "length"), limit
+
+
+@every_api
+async def test_neighbours_with_one_role_are_one_turn(kind):
+    async with speaking(kind, backend := tool_backend("ok")) as api:
+        await api.ask([*user("Rename it."), *user("No, copy it.")])
+    assert "user\nRename it.\nNo, copy it.<" in last_prompt(backend)

@@ -1,6 +1,7 @@
 """What only Anthropic's API has."""
 
 import json
+from functools import partial
 
 import pytest
 import trio
@@ -237,3 +238,22 @@ async def test_errors_under_the_messages_path_have_anthropics_shape():
     for status in (400, 401, 403, 404, 408, 429, 500, 503):
         body = endpoints.error_body(MESSAGES + "/count_tokens", Failure(status, "code", "why"))
         assert ErrorResponse.model_validate(body).error.message == "why"
+
+
+async def test_loading_a_deferred_tool_keeps_the_prefix():
+    search = {"name": "search", "input_schema": {"type": "object"}}
+    later = {"name": "clock", "description": "Tells the time.", "input_schema": {}, "defer_loading": True}
+    found = {
+        "type": "tool_result",
+        "tool_use_id": "a",
+        "content": [{"type": "tool_reference", "tool_name": "clock"}],
+    }
+    asked = {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "search", "input": {}}]}
+    async with speaking(Messages, backend := tool_backend(call("clock"))) as api:
+        ask = partial(api.client.messages.create, model="any", max_tokens=200)
+        first = await ask(messages=HI, tools=[search], max_tokens=1)
+        before = last_prompt(backend)
+        second = await ask(messages=[*HI, asked, *user([found])], tools=[later, search])
+    assert "Tells the time." in last_prompt(backend) and "Tells the time." not in before
+    assert second.usage.cache_read_input_tokens >= first.usage.input_tokens - len("<think>\n\n</think>\n\n")
+    assert [block.name for block in second.content] == ["clock"]

@@ -1,7 +1,10 @@
 """What only the Responses API has."""
 
+import re
+from functools import partial
 from itertools import groupby
 
+import openai
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter

@@ -68,8 +68,10 @@ async def test_too_much_is_refused_if_strict_and_else_relaxed(schema):
                 await collect(engine.chat(HI, **options))
             assert refusal.value.field == place
         assert not backend.steps
-        relaxed = await collect(engine.chat(HI, tools=[Tool("f", "", schema)], tool_choice="required"))
-        assert [(call.name, call.arguments) for call in relaxed.tool_calls] == [("f", "{}")]
+        # With "auto" it is compiled, and relaxed, only once the call begins.
+        for choice in ("auto", "required") if schema is TOO_MUCH["a stack too deep"] else ("required",):
+            relaxed = await collect(engine.chat(HI, tools=[Tool("f", "", schema)], tool_choice=choice))
+            assert [(call.name, call.arguments) for call in relaxed.tool_calls] == [("f", "{}")]
 
 
 @pytest.mark.parametrize(

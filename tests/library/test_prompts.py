@@ -159,13 +159,19 @@ def test_real_templates_render_and_keep_typed_markers_as_text(path):
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{{ messages.__class__.__mro__[1].__subclasses__() }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
-        ("{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}", "no place for .*'tool'"),
         (None, "no chat template"),
     ],
 )
 async def test_what_a_template_cannot_do_is_a_refusal(template, complaint):
     with pytest.raises(killcord.InvalidRequest, match=complaint):
         await prompt_of([*HI, {"role": "tool", "content": "42"}], chat_template=template)
+
+
+async def test_a_result_that_the_template_has_no_place_for_joins_the_users_turn():
+    template = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
+    assert b"\n42\n" in bytes(
+        await prompt_of([*HI, {"role": "tool", "content": "42"}], chat_template=template)
+    )
 
 
 async def test_jinja_typed_into_a_message_is_not_run():

@@ -1,4 +1,4 @@
-"""What a request insists on -> a grammar for the whole reply or for one call, in the format that the parser reads."""
+"""What a request insists on -> a grammar for the whole reply or for one call, as the parser reads it."""
 
 from collections.abc import Callable
 from contextlib import suppress

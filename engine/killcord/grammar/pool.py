@@ -11,7 +11,7 @@ import trio
 from killcord.grammar.constraints import Constraint
 from killcord.grammar.lark import Unenforceable
 from killcord.grammar.processes import Answer, ForkServer, GrammarProcess, ThreadServer, arrival
-from killcord.grammar.protocol import Allowance, Compile, OverAllowance, Question
+from killcord.grammar.protocol import Allowance, Begin, Compile, OverAllowance, Question
 from killcord.grammar.vocabulary import Vocabulary
 from killcord.offloading import Offloader
 from killcord.values.errors import EngineUnavailable, InvalidRequest
@@ -159,7 +159,7 @@ class Lease:
 
     def ask(self, choice: int, question: Question) -> Answer:
         self._drop_if_failed()
-        if not self._process:
+        if not self._process or (self._process.ended and isinstance(question, Begin)):
             self._process, self._compiled = self._pool.take(self._grammar)
         self._choices.add(choice)
         return self._process.ask(question, _RUNNING)

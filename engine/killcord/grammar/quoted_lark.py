@@ -1,4 +1,8 @@
-"""A Lark grammar for some text -> one for that text inside a JSON string, without the quotes."""
+"""A Lark grammar for some text -> one for that text inside a JSON string, without the quotes.
+
+JSON's escapes all begin alike, so a lexer that never backs up would take the one that ends a line for more
+of that line. Each character therefore becomes a lexeme of its own, and each terminal a rule.
+"""
 
 import ast
 import json
@@ -9,14 +13,18 @@ from killcord.grammar.lark import Unenforceable, literal
 _ESCAPED = '"\\\n\r\t'
 _STRING = r'"(?:[^"\\\n]|\\.)*"'
 _TOKEN = re.compile(
-    rf"(?P<comment>(?://|#).*)|(?P<range>{_STRING}\s*\.\.\s*{_STRING})|(?P<string>{_STRING})(?P<any_case>i\b)?"
-    r"|/(?P<regex>(?:[^/\\\n]|\\.)+)/(?P<flags>[a-z]*)"
+    rf"(?P<dropped>(?://|#).*|->\s*\w+)|(?P<range>{_STRING}\s*\.\.\s*{_STRING})"
+    rf"|(?P<string>{_STRING})(?P<any_case>i\b)?|/(?P<regex>(?:[^/\\\n]|\\.)+)/(?P<flags>[a-z]*)"
     r"|%import\s+common\s*(?:\.(?P<one>\w+)(?:\s*->\s*(?P<alias>\w+))?|\((?P<several>[\w\s,]+)\))"
-    r"|(?P<plain>%ignore|~(?=\s*\d)|\{[\d\s,]+\}|->|[\w\s:|()\[\]?*+!.-])|(?P<other>.)"
+    r"|(?P<ignore>%ignore)|^[ \t]*[?!]?(?P<defined>\w[\w-]*)(?:\.-?\d+)?[ \t]*:"
+    r"|(?P<plain>~\s*\d+(?:\s*\.\.\s*\d+)?|\{[\d\s,]+\}|[\s|()\[\]?*+])|(?P<name>\w[\w-]*)|(?P<other>.)",
+    re.MULTILINE,
 )
 _REGEX_PART = re.compile(
-    r"(?s)(?P<syntax>\(\?P?<\w+>|\(\?[a-zA-Z-]*[:)]|\{[\d,]+\}|[()|?*+^$])"
-    r"|\[\^?\]?(?:\[:\w+:\]|\\.|[^\]])*\]|\\[pPxu]\{[^}]*\}|\\[pP].|\\x..|\\u....|\\.|."
+    r"(?P<group>\(\?P?<\w+>|\(\?[a-zA-Z]*:)|(?P<dropped>\(\?[a-zA-Z]+\)|[$^])"
+    r"|(?P<repeat>\{[\d,]+\}|[?*+])\??|(?P<syntax>[()|])"
+    r"|\[\^?\]?(?:\[:\w+:\]|\\.|[^\]])*\]|\\[pPxu]\{[^}]*\}|\\[pP].|\\x..|\\u....|\\.|.",
+    re.DOTALL,
 )
 # Those of Lark's common terminals that hold a character which JSON escapes.
 _COMMON = {
@@ -37,27 +45,54 @@ def quoted_lark(definition: object) -> str:
     """Only Lark's own syntax passes, so a definition cannot reach into the grammar around it."""
     if not isinstance(definition, str):
         raise Unenforceable("a Lark grammar must be a string")
-    return "%lark {\n" + _TOKEN.sub(_translated, definition) + "\n}"
+    parts, imports, ignored, gap = [], [], [], ""
+    for token in _TOKEN.finditer(definition):
+        if token["other"]:
+            raise Unenforceable(
+                f"its grammar has {definition[token.start() :][:20]!r}, which is not supported"
+            )
+        if names := token["one"] or token["several"]:
+            imports += (_imported(name, token["alias"] or name) for name in re.findall(r"\w+", names))
+        elif token["ignore"]:
+            ignored.append(f"ignored-{len(ignored)}")
+            parts.append(f"{ignored[-1]}:")
+            gap = ""
+        elif name := token["defined"]:
+            parts.append(f"{_rule(name)}:")
+            gap = "" if name.isupper() else " ignored"
+        elif token["name"] and not token["name"].isupper():
+            parts.append(f" {_rule(token['name'])} ")
+        elif terminal := _terminal(token):
+            parts.append(f" ({terminal}{gap})")
+        else:
+            parts.append(token["plain"] or "")
+    body = "\n".join([*dict.fromkeys(imports), "".join(parts)])
+    if not ignored:
+        return f"%lark {{\nstart: {_rule('start')}\n{body.replace(' ignored)', ')')}\n}}"
+    return f"%lark {{\nstart: ignored {_rule('start')}\nignored: ({' | '.join(ignored)})*\n{body}\n}}"
 
 
-def _translated(token: re.Match[str]) -> str:
-    if token["other"]:
-        raise Unenforceable(f"its grammar has {token.string[token.start() :][:20]!r}, which is not supported")
+def _rule(name: str) -> str:
+    return f"{'terminal' if name.isupper() else 'rule'}-{name.lower()}"
+
+
+def _terminal(token: re.Match[str]) -> str:
     if token["range"]:
         low, high = (_text(end) for end in re.findall(_STRING, token["range"]))
         return _regex(f"[{_spelled(low)}-{_spelled(high)}]", "")
+    if token["string"] and token["any_case"]:
+        return _regex(_spelled(_text(token["string"])), "i")
     if token["string"]:
-        text = _text(token["string"])
-        return _regex(_spelled(text), "i") if token["any_case"] else literal(_escaped(text)) or '""'
+        return " ".join(literal(_escaped(one)) for one in _text(token["string"])) or '""'
     if token["regex"]:
         return _regex(token["regex"], token["flags"])
-    if names := token["one"] or token["several"]:
-        return "\n".join(_imported(name, token["alias"] or name) for name in re.findall(r"\w+", names))
-    return token["plain"] or ""
+    return _rule(token["name"]) if token["name"] else ""
 
 
 def _imported(name: str, alias: str) -> str:
-    return f"{alias}: {_regex(_COMMON[name], '')}" if name in _COMMON else f"%import common.{name} -> {alias}"
+    if name in _COMMON:
+        return f"{_rule(alias)}: {_regex(_COMMON[name], '')}"
+    return f"%import common.{name}\n{_rule(alias)}: {name}"
 
 
 def _text(string: str) -> str:
@@ -76,18 +111,17 @@ def _spelled(text: str) -> str:
 
 
 def _regex(pattern: str, flags: str) -> str:
-    """Each part that takes one character takes it as JSON writes it."""
-    dot = "(?s)" if "s" in flags or re.search(r"\(\?[a-zA-Z]*s", pattern) else ""
+    flags += "".join(re.findall(r"\(\?([a-zA-Z]+)[:)]", pattern))
 
     def part(found: re.Match[str]) -> str:
-        if found["syntax"]:
-            return found[0]
+        if found.lastgroup:
+            return "(" if found["group"] else found["repeat"] or found["syntax"] or ""
         try:
-            escapes = [one for one in _ESCAPED if re.fullmatch(dot + found[0], one)]
+            escapes = [one for one in _ESCAPED if re.fullmatch(found[0], one, re.DOTALL * ("s" in flags))]
         except re.error:  # a class that only llguidance knows, such as of letters
             escapes = []
         members = r"\s\S" if found[0] == "." else _spelled(found[0]) if len(found[0]) == 1 else found[0]
-        plain = rf'[{members}&&[^"\\\x00-\x1f]]'
-        return f"(?:{'|'.join([plain, *(f'(?-i:{_spelled(_escaped(one))})' for one in escapes)])})"
+        plain = rf'/[{members}&&[^"\\\x00-\x1f]]/{"i" * ("i" in flags)}'
+        return f" ({' | '.join([plain, *(literal(_escaped(one)) for one in escapes)])})"
 
-    return f"/{_REGEX_PART.sub(part, pattern)}/{'i' if 'i' in flags else ''}"
+    return f"({_REGEX_PART.sub(part, pattern)})"

@@ -168,7 +168,7 @@ class ArgumentReader:
     def _tagged(
         self, syntax: Tags, found: Found | None, schema: object, tool: Tool, room: int
     ) -> Reading[str]:
-        """The members of an object or the items of a list, from the one found. Returns the closing bracket."""
+        """An object's members or a list's items, from the one found. Returns the closing bracket."""
         root = tool.parameters
         is_list = schema is not root and _is_list(syntax, found, types_of(schema, root))
         branches = alternatives(schema, root)

@@ -65,7 +65,7 @@ class Thinking:
 class Spelling:
     """Calls are: `before`, then for each a head, arguments and a tail with `between` them, then `after`.
 
-    The tool's name is the last NAME in the head, or else the one in the tail. The first tail is the usual one.
+    The tool's name is the last NAME in the head, or else in the tail. The first tail is the usual one.
     """
 
     head: str

@@ -42,7 +42,7 @@ def between_gaps(spelling: str) -> list[str]:
 
 
 class Pattern:
-    """One of a format's strings. Unless `exact`, it has fields, and whitespace may vary in it and before it."""
+    """One of a format's strings. Unless `exact`, it has fields, and whitespace varies in and before it."""
 
     def __init__(self, spelling: str, *, exact: bool = False) -> None:
         self.spelling = spelling

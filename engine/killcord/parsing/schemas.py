@@ -159,7 +159,7 @@ def outline(schema: Schema) -> Schema:
 
 
 def flattened(schema: Schema) -> Schema:
-    """For templates that trip over all else: each property has one type, and the rest is in its description."""
+    """For templates that trip over it: each property has one type, and the rest in its description."""
     properties, required, _ = members(schema, schema)
     flat: dict[str, dict[str, Any]] = {}
     for name, given in properties.items():

@@ -31,6 +31,7 @@ class Roles:
             return _PROBE in text[max(0, text.find(f"turn {len(before) - 1}.")) :]
 
         self._leading_system = keeps("system", [], ["user"])
+        self._lone_system = keeps("system", [], [])
         self._later_system = keeps("system", ["system", "user", "assistant"], ["user"])
         self._lone_result = keeps("tool", ["user", "assistant"], ["user"])
         try:
@@ -66,6 +67,8 @@ class Roles:
                 fitted.append(message)
             else:
                 pending = message
+        if len(fitted) == 1 and fitted[0].role == "system" and not self._lone_system:
+            pending = fitted.pop()
         return _merged([*fitted, replace(pending, role="user")] if pending else fitted, by_name=True)
 
 

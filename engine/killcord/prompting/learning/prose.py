@@ -37,7 +37,7 @@ def thinking_by_effort(samples: Samples, thinking: Thinking) -> list[Thinking]:
 
 
 def _written(samples: Samples) -> Thinking | None:
-    """From turns with reasoning. Some templates keep it only before an answer, and some only before a call."""
+    """Some templates keep reasoning only before an answer, and some only before a call."""
     answered, called = samples.turn(prose=PROSE, thought=THOUGHT), samples.turn({}, thought=THOUGHT)
     to_answer, to_call = (
         text.partition(THOUGHT)[2].partition(word)[0] if word in text.partition(THOUGHT)[2] else ""
