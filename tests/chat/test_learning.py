@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import killcord
-from chat.families import OWN, all_real_templates, source_of
+from chat.families import OWN, all_real_templates
 from chat.rig import (
     ARGUMENTS,
     QUESTION,
@@ -115,12 +115,8 @@ def test_a_real_template_round_trips_in_its_own_syntax(name):
     both = calling(SHORT, True, thought)
     prompt = rig.text([QUESTION, both, *results(both.tool_calls)], tools=TOOLS)
     assert [prompt.count(f"result of {made.id}") for made in both.tool_calls] == [1, 1]
-    assert (
-        "<tool_response>" not in prompt
-        or "tool_response" in source_of(name)
-        or is_among(name, WRITE_NO_CALLS)
-    )
-    assert ("You can call these tools" in prompt) == is_among(name, LIST_NO_TOOLS)
+    assert ("The tool returned" in prompt) == is_among(name, WRITE_NO_CALLS)
+    assert ("To call tools, reply" in prompt) == is_among(name, LIST_NO_TOOLS)
 
 
 @all_real_templates

@@ -169,7 +169,7 @@ async def test_what_a_template_cannot_do_is_a_refusal(template, complaint):
 
 async def test_a_result_that_the_template_has_no_place_for_joins_the_users_turn():
     template = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
-    assert b"\n42\n" in bytes(
+    assert b"returned: 42" in bytes(
         await prompt_of([*HI, {"role": "tool", "content": "42"}], chat_template=template)
     )
 

@@ -4,7 +4,7 @@ llguidance's lexer is greedy and never backs up. So no lexeme may be whole where
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from killcord.grammar.lark import ANY_TEXT, NEWLINES, SOME_SPACE, Rules, either, exactly, literal, loosely
@@ -33,32 +33,36 @@ class CallRules:
 
     def at_once(self, lead: str) -> str:
         """The family's own spellings to the letter, so that most of a call needs no sampling."""
-        first = self._exact([one.before + one.head for one in self._format.spellings], lead)
-        return f"{first} {self._rest()}"
+        return either(
+            [
+                f"{self._exact(same, same[0].before, lead)} {self._rest(same)}"
+                for same in _by_section(self._format.spellings)
+            ]
+        )
 
     def in_reasoning(self) -> list[str]:
         """A rule for each way in which the parser would see calls begin there."""
-        rests: dict[str, list[tuple[Spelling, str]]] = {}
-        for spelling, text, trigger, place in openings(self._format):
-            if trigger and place == "anywhere":
-                same = rests.setdefault(trigger, [])
-                if not same or spelling.before == same[0][0].before:
-                    same.append((spelling, text.removeprefix(trigger)))
-        return [
-            f"{self._rules.text_through(' '.join(loosely(trigger)[1:]))} {self._loose(ways)} {self._rest()}"
-            for trigger, ways in rests.items()
-        ]
+        rules = []
+        ways = [way for way in openings(self._format) if way.trigger and way.place == "anywhere"]
+        for trigger in dict.fromkeys(way.trigger for way in ways):
+            thought = self._rules.text_through(" ".join(loosely(trigger)[1:]))
+            rests = {way.spelling: way.text.removeprefix(trigger) for way in ways if way.trigger == trigger}
+            for same in _by_section(rests):
+                rules.append(
+                    f"{thought} {self._loose([(one, rests[one]) for one in same])} {self._rest(same)}"
+                )
+        return rules
 
-    def _rest(self) -> str:
-        format_, usual = self._format, self._format.usual
+    def _rest(self, spellings: Sequence[Spelling]) -> str:
+        usual = spellings[0]
         if not self._parallel or usual.between is None:
             return literal(usual.after)
-        ends = either([*map(literal, beginnings(usual.after + format_.closing)), ""])
-        more = self._exact([usual.between + one.head for one in format_.spellings])
+        ends = either([*map(literal, beginnings(usual.after + self._format.closing)), ""])
+        more = self._exact([one for one in spellings if one.tails == usual.tails], usual.between)
         end = self._rules.terminal(f"{ends} {SOME_SPACE}?")
         return self._rules.rule(f"{more}* {end}")
 
-    def _exact(self, heads: Sequence[str], lead: str | None = None) -> str:
+    def _exact(self, spellings: Sequence[Spelling], before: str, lead: str | None = None) -> str:
         def tail(text: str, name: str) -> str:
             if isinstance(self._format.arguments, Tags):  # whose templates space an empty call otherwise
                 return self._terminal([f"{SOME_SPACE}?", *exactly(text.lstrip(), name)] if text else [])
@@ -73,8 +77,8 @@ class CallRules:
             return self._terminal([leads, *exactly(text, name)])
 
         options = [
-            f"{either([head(text, name) for text in heads])} {arguments.rule} "
-            + either([tail(text, name) for text in self._format.usual.tails])
+            f"{either([head(before + one.head, name) for one in spellings])} {arguments.rule} "
+            + either([tail(text, name) for text in spellings[0].tails])
             for name, arguments in self._tools.items()
         ]
         return self._rules.rule(either(options))
@@ -107,3 +111,11 @@ class CallRules:
 
     def _terminal(self, pieces: Sequence[str]) -> str:
         return self._rules.terminal(" ".join(pieces)) if any(pieces) else ""
+
+
+def _by_section(spellings: Iterable[Spelling]) -> list[list[Spelling]]:
+    """Those that can stand in one run of calls."""
+    groups: dict[tuple[str, str | None, str], list[Spelling]] = {}
+    for one in spellings:
+        groups.setdefault((one.before, one.between, one.after), []).append(one)
+    return list(groups.values())

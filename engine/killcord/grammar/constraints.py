@@ -3,17 +3,20 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from killcord.grammar.argument_rules import ArgumentRules
 from killcord.grammar.call_rules import Arguments, CallRules
 from killcord.grammar.lark import NEWLINES, Rules, Unenforceable, either, literal, regex
 from killcord.parsing.formats import Format
-from killcord.parsing.parser import ReplyShape, Start
 from killcord.parsing.schemas import Schema, members, outline, without
 from killcord.values.errors import InvalidRequest
 from killcord.values.outputs import JsonObject, JsonSchema, OneOf, Output, Regex
 from killcord.values.requests import ChatRequest
 from killcord.values.tools import LARK, Tool, UseTool
+
+if TYPE_CHECKING:  # The grammars' process starts quicker without it.
+    from killcord.parsing.parser import ReplyShape, Start
 
 _OFTEN_UNSUPPORTED = frozenset({"pattern", "format", "$schema", LARK})
 # For a tool that is not strict, the most exact first.
@@ -32,14 +35,14 @@ class Constraint:
 
     output: Output | None
     format: Format | None = None
-    start: Start = "answer"
+    start: "Start" = "answer"
     tools: tuple[Tool, ...] = ()
     allowed: tuple[str, ...] = ()  # the names of the tools that may be called
     must_call: bool = False
     parallel: bool = True
 
     @classmethod
-    def of_chat(cls, expected: ReplyShape, request: ChatRequest) -> "Constraint | None":
+    def of_chat(cls, expected: "ReplyShape", request: ChatRequest) -> "Constraint | None":
         format_, choice, output = expected.syntax.format, request.tool_choice, request.output
         if not expected.tools:
             return cls(output, format_, expected.start) if output else None

@@ -8,8 +8,10 @@ _NAMED = f'{{"name": "{NAME}", "arguments": '
 _HERMES = Spelling(f"<tool_call>\n{_NAMED}", ("}\n</tool_call>",), between="\n")
 _LIST = Spelling(_NAMED, ("}",), between=", ", after="]")
 
-# For templates that know nothing of tools. Most models have met these tags in their training.
-GENERIC = Format("generic", (_HERMES,))
+# For templates that know nothing of tools. Most models have met one of these in their training.
+GENERIC = Format(
+    "generic", (replace(_LIST, before="<tool_call>[", after="]</tool_call>"), _HERMES), aside=f"{TEXT}\n"
+)
 
 # Its template writes one of the many headers that its models do.
 HARMONY_SIGN = "<|channel|>analysis<|message|>"
@@ -47,7 +49,7 @@ UNWRITTEN = {
         Literals(brackets="()", assign="=", bare_keys=True, python=True),
     ),
     "<|tool_call|> followed by a JSON list": Format("Granite 3", (replace(_LIST, before="<|tool_call|>["),)),
-    "<tool_call>": Format("Hermes", (_HERMES,)),
+    "<tool_call>": Format("Hermes", (_HERMES,), aside=GENERIC.aside),
 }
 
 # For templates that never write reasoning back, but mention the closing marker.

@@ -83,7 +83,7 @@ def alternating(messages: Sequence[Message]) -> list[Message]:
 
 
 def as_response(result: Message) -> str:
-    return f"<tool_response>\n{result.content}\n</tool_response>"
+    return f"The tool returned: {result.content}"
 
 
 def _without_lone_results(messages: Sequence[Message]) -> Iterator[Message]:

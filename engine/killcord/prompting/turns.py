@@ -37,6 +37,7 @@ from killcord.values.tools import Tool, ToolCall, call_id, parsed_arguments
 
 _SCHEMA_WORDS = ("description", "type", "properties", "required", "nullable")
 _MOST_TRACES = 64
+_AFTER_RESULTS = "\n\nUnless a step is left, tell me the outcome in plain words, with its details."
 _ASIDE = "\udc01"  # like the markers' sentinel, it cannot be typed
 
 
@@ -153,8 +154,8 @@ class Turns:
         if message.reasoning and thinking and self._inlines_reasoning:
             content = thinking.open + message.reasoning + thinking.close + content
         if calls and not self._writes_calls:
-            gap = "\n" if message.content and self._format.usual.between == "\n" else ""
-            content, calls = content + gap + self._written(calls), ()
+            aside = content + self._format.aside.partition(TEXT)[2] * bool(message.content)
+            content, calls = aside + self._written(calls), ()
         elif calls and content and not self._writes_prose:
             # The call's name carries a note through the template, by which the prose is put before it.
             calls = (replace(calls[0], name=f"{_ASIDE}{len(asides)}{_ASIDE}{calls[0].name}"), *calls[1:])
@@ -181,14 +182,15 @@ class Turns:
         return {"type": "function", "function": function}
 
     def _instructions(self, tools: Sequence[Tool]) -> str:
-        listing = "\n".join(self._markers.escape(tool.definition) for tool in tools)
+        """Chosen by measurement, as is `_AFTER_RESULTS`: see docs/tools.md."""
+        listing = ", ".join(self._markers.escape(tool.definition) for tool in tools)
         example = self._written(
             [ToolCall(call_id("", self._format.id_length), "tool_name", '{"key": "value"}')]
         )
         return (
-            f"You can call these tools. Each has a JSON schema for its arguments.\n{listing}\n\n"
-            f"To call one, write this and wait for its result:\n{example}\n"
-            "If no tool is needed, just answer."
+            f"You are a helpful assistant with these tools:\n<tools>[{listing}]</tools>\n\n"
+            f"To call tools, reply in this format:\n{example}\n\n"
+            "Example without a tool:\nUser: Who wrote Hamlet?\nAssistant: Shakespeare wrote Hamlet."
         )
 
 
@@ -234,11 +236,8 @@ def _joined_to_results(messages: Sequence[Message], *, fold: bool) -> list[Messa
             turns[-1].append(message)
         for turn in turns:
             if fold:
-                joined.append(
-                    Message(
-                        "user", "\n".join(as_response(m) if m.role == "tool" else m.content for m in turn)
-                    )
-                )
+                text = "\n".join(as_response(m) if m.role == "tool" else m.content for m in turn)
+                joined.append(Message("user", text + _AFTER_RESULTS * (turn[-1].role == "tool")))
             else:
                 joined.append(replace(turn[0], content="\n\n".join(message.content for message in turn)))
     return joined

@@ -12,7 +12,6 @@ from types import NoneType
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 import msgspec
-import numpy as np
 
 from killcord.values.errors import InvalidRequest
 
@@ -124,8 +123,9 @@ def _annotated(cls: type) -> list[tuple[str, Any, object, list[Any]]]:
     return found
 
 
-def _plain(value: object) -> object:
-    if isinstance(value, np.generic | np.ndarray):
+def _plain(value: Any) -> object:
+    # Importing numpy would treble the time that the grammars' process takes to start.
+    if type(value).__module__.partition(".")[0] == "numpy":
         return value.tolist()
     for kind, plain in _PLAIN:
         if isinstance(value, kind):
