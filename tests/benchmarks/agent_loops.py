@@ -42,9 +42,9 @@ async def langgraph(function, question):
     from langchain.agents import create_agent
     from langchain_openai import ChatOpenAI
 
-    state = await create_agent(ChatOpenAI(model="local"), [function]).ainvoke(
-        {"messages": [("user", question)]}
-    )
+    agent = create_agent(ChatOpenAI(model="local"), [function])
+    # Gives up after ten turns, as the other does by default.
+    state = await agent.ainvoke({"messages": [("user", question)]}, {"recursion_limit": 20})
     calls = [call["args"] for message in state["messages"] for call in getattr(message, "tool_calls", ())]
     return state["messages"][-1].text, calls
 
@@ -63,7 +63,7 @@ async def loop(run, task, counts, limit):
     function = function_of(task)
     async with limit:
         try:
-            answer, calls = await asyncio.wait_for(run(function, task.question), 120)
+            answer, calls = await run(function, task.question)
         except Exception as error:  # such as a loop that never ends
             answer, calls = "", []
             print(task.question, repr(error))

@@ -3,8 +3,7 @@
 import json
 import pickle
 import re
-from functools import cache, cached_property
-from types import SimpleNamespace
+from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -100,10 +99,15 @@ def _byte_tokenizer():
     return LLTokenizer(TokenizerWrapper(_Bytes()))
 
 
-def matcher(grammar):
+@lru_cache(maxsize=4)
+def _compiled(grammar):
     made = LLMatcher(_byte_tokenizer(), grammar, log_level=0)
     assert not made.is_error(), made.get_error()
     return made
+
+
+def matcher(grammar):
+    return _compiled(grammar).deep_copy()
 
 
 def accepts(grammar, text):
@@ -132,6 +136,12 @@ def sampled(grammar, random, limit=1500):
 
 _CLOSINGS = [list(end) for end in (b'"', b"\n</parameter>", b"</arg_value>", b'<|"|>', b"'")]
 _CLOSINGS += [list(f"<|x|></{key}>".encode()) for key in ("city", "note", "item")]
+
+
+def _admitted(ready):
+    sequence = Sequence(ready.prompt, 2000)
+    sequence.admit(0, 0, CacheReport("cold", 0, None))
+    return sequence
 
 
 class Generated(NamedTuple):
@@ -174,8 +184,8 @@ class Rig:
     def read(self, reply, messages=(QUESTION,), *, last="end_of_turn", unique="u", **options):
         """`reply` is text, to be fed a byte at a time, or tokens."""
         request = ChatRequest(messages, max_tokens=10**9, **options)
-        sequence = SimpleNamespace(prompt_length=1, cached=0, report=CacheReport("cold", 0, None))
-        assembler = Assembler(request, prepared(self.prompter, request), unique, 0, self.tokenizer, sequence)
+        ready = prepared(self.prompter, request)
+        assembler = Assembler(request, ready, unique, 0, self.tokenizer, _admitted(ready))
         tokens = list(reply.encode() if isinstance(reply, str) else reply)
         tokens += [self.tokenizer.end_token] if last == "end_of_turn" else []
         logprob = None if request.logprobs is None else -1.0
@@ -190,8 +200,7 @@ class Rig:
         """What each step gives, for a model that wants these tokens. It takes no grammar."""
         request = ChatRequest([QUESTION], **options)
         ready = prepared(self.prompter, request)
-        sequence = Sequence(ready.prompt, 10_000)
-        sequence.admit(0, 0, CacheReport("cold", 0, None))
+        sequence = _admitted(ready)
         assembler = Assembler(request, ready, "u", 0, self.tokenizer, sequence)
         sampler = Sampler(request, Sampling(temperature=0), 0, ())
         decoder = Decoder(sequence, sampler, None, assembler, ready.reasoning_limit, (), "max_tokens")
@@ -212,8 +221,7 @@ class Rig:
         """With the grammar, for a model that writes this text. Once pushed off it, it closes what it can."""
         request = ChatRequest([QUESTION], **options)
         ready, (vocabulary, alphabet) = prepared(self.prompter, request), self._vocabulary
-        sequence = Sequence(ready.prompt, 2000)
-        sequence.admit(0, 0, CacheReport("cold", 0, None))
+        sequence = _admitted(ready)
         assembler = Assembler(request, ready, "u", 0, self.tokenizer, sequence)
         sampler, end = Sampler(request, Sampling(temperature=0), 0, ()), self.tokenizer.end_token
         guide = Guide(0, sampler, vocabulary, assembler, ready, skips=False)

@@ -1,5 +1,7 @@
 """Any ordinary conversation is served, whatever order of roles a template insists on."""
 
+import re
+
 import pytest
 
 from chat.families import OWN, all_real_templates
@@ -81,3 +83,9 @@ def test_allowed_tools_that_make_no_sense_are_refused(options):
     with pytest.raises(InvalidRequest) as refusal:
         rig_of("Hermes").text(tools=TOOLS, **options)
     assert refusal.value.field == "allowed_tools"
+
+
+def test_a_call_that_is_repeated_with_the_same_result_gets_a_firmer_line():
+    rounds = [(Message("assistant", "", tool_calls=(call(),)), Message("tool", text)) for text in "abb"]
+    text = rig_of("generic").text([Message("user", "Go."), *sum(rounds, ())], tools=TOOLS)
+    assert re.findall("Unless a step|Now answer", text) == ["Unless a step", "Unless a step", "Now answer"]

@@ -204,9 +204,10 @@ def test_both_lengths_of_a_string_hold_exactly(name, least, most):
     )
     grammar = rig.grammar(tools=[tool], tool_choice="required")
 
+    written = rig.written(Message("assistant", "", tool_calls=(call("f", {"a": "TEXT"}),)))
+
     def allows(text):
-        turn = Message("assistant", "", tool_calls=(call("f", {"a": "TEXT"}),))
-        return accepts(grammar, rig.written(turn).replace("TEXT", text))
+        return accepts(grammar, written.replace("TEXT", text))
 
     assert [length for length in range(most + 3) if allows("<" * length)] == list(range(least, most + 1))
     assert not any(allows(("é" * at + marker).ljust(most, "x")) for at in range(most))

@@ -245,6 +245,8 @@ def _is_list(syntax: Tags, first: Found | None, types: frozenset[str]) -> bool:
 
 def _typed(text: str, types: frozenset[str]) -> str:
     """As JSON of one of the types, or failing that as a string."""
+    if "number" in types and _NUMBER.fullmatch(text.strip()):
+        return text.strip()
     try:
         value = json.loads(_CONSTANTS.get(text.strip(), text))
     except (ValueError, RecursionError):

@@ -38,6 +38,7 @@ from killcord.values.tools import Tool, ToolCall, call_id, parsed_arguments
 _SCHEMA_WORDS = ("description", "type", "properties", "required", "nullable")
 _MOST_TRACES = 64
 _AFTER_RESULTS = "\n\nUnless a step is left, tell me the outcome in plain words, with its details."
+_AFTER_A_REPEAT = "\n\nNow answer my question in plain words, using this result."  # or small models loop
 _ASIDE = "\udc01"  # like the markers' sentinel, it cannot be typed
 
 
@@ -225,6 +226,7 @@ def _with_unique_names(schema: Any) -> Any:
 def _joined_to_results(messages: Sequence[Message], *, fold: bool) -> list[Message]:
     """Keep the turns alternating: what a user adds joins the results. To `fold` makes them a user's turn."""
     joined: list[Message] = []
+    last_round: object = None
     for _, neighbours in groupby(messages, lambda message: message.role in ("tool", "user")):
         run = list(neighbours)
         first = next((at for at, message in enumerate(run) if message.role == "tool"), len(run))
@@ -237,7 +239,11 @@ def _joined_to_results(messages: Sequence[Message], *, fold: bool) -> list[Messa
         for turn in turns:
             if fold:
                 text = "\n".join(as_response(m) if m.role == "tool" else m.content for m in turn)
-                joined.append(Message("user", text + _AFTER_RESULTS * (turn[-1].role == "tool")))
+                calls = joined[-1].tool_calls if joined else ()
+                this_round = text, [(call.name, call.arguments) for call in calls]
+                line = _AFTER_A_REPEAT if this_round == last_round else _AFTER_RESULTS
+                joined.append(Message("user", text + line * (turn[-1].role == "tool")))
+                last_round = this_round
             else:
                 joined.append(replace(turn[0], content="\n\n".join(message.content for message in turn)))
     return joined
