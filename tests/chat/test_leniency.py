@@ -77,8 +77,9 @@ def test_prose_asks_nothing_of_the_grammar(name):
     assert (choice.text, questions) == (prose, 0)
 
 
-def test_reasoning_may_speak_of_a_marker():
-    thought = 'I could write <tool_call>{"name": "x", "arguments": {}}.'
+@pytest.mark.parametrize("sketch", ['{"name": "x", "arguments": {}}', '{"name": "get_weather"}</tool_call>'])
+def test_reasoning_may_speak_of_a_marker(sketch):
+    thought = f"I could write <tool_call>{sketch}."
     choice, _, questions = rig_of("Hermes").generate(f"<think>{thought}</think>No.", tools=TOOLS)
     assert (choice.reasoning, choice.text, questions) == (thought, "No.", 0)
 

@@ -61,9 +61,8 @@ class Guide:
                 token = self._other_than_a_call(token, logits := self._whole(logits, shortlist))
         elif begun := assembler.call_begun_by(token):
             logits = self._whole(logits, shortlist)
-            if not (yield from self._begin(begun.with_token)) and (
-                yield from self._begin(begun.before_token)
-            ):
+            fits = yield from self._begin(begun.with_token)
+            if not fits and (yield from self._begin(begun.before_token)):
                 return (yield from self._held(token, logits, logprobs, context))
         return [sampler.settle(token, logits, logprobs) if shortlist is None else Sample(token)]
 

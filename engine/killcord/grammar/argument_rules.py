@@ -51,23 +51,17 @@ class ArgumentRules:
         is_open = not properties and resolved(root, root).get(
             "additionalProperties", "properties" not in root
         )
-        if isinstance(syntax, Literals) and not syntax.bare_keys:
-            is_closed = properties and not left and not resolved(root, root).get("additionalProperties")
-            has_lark = any(LARK in resolved(part, root) for part in properties.values())
-            if is_closed and (self.rules.lenient or syntax.sorts or has_lark):
-                return self._object(syntax, properties, required, 0)
-            return self._json_object()
-        if (
-            isinstance(syntax, Literals)
-            and syntax.brackets == "{}"
-            and not self.rules.lenient
-            and (left or is_open)
-        ):
-            return self._json_object()
+        has_lark = any(LARK in resolved(part, root) for part in properties.values())
+        if isinstance(syntax, Literals) and syntax.brackets == "{}" and not has_lark:
+            if syntax.bare_keys:
+                is_json = (left or is_open) and not self.rules.lenient
+            else:
+                is_closed = properties and not left and not resolved(root, root).get("additionalProperties")
+                is_json = not (is_closed and (self.rules.lenient or syntax.sorts))
+            if is_json:
+                return self._json_object()
         if left and not self.rules.lenient:
-            raise Unenforceable(
-                f"this model writes arguments one by one, where {sorted(left)} cannot be held"
-            )
+            raise Unenforceable(f"its arguments are written one by one, where {sorted(left)} cannot be held")
         if (is_open or (left and not properties)) and self.rules.lenient:
             return self._any_members()
         if isinstance(syntax, Literals):

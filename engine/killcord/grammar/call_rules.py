@@ -43,7 +43,7 @@ class CallRules:
     def in_reasoning(self) -> list[str]:
         """A rule for each way in which the parser would see calls begin there."""
         rules = []
-        ways = [way for way in openings(self._format) if way.trigger and way.place == "anywhere"]
+        ways = [way for way in openings(self._format) if way.ends_reasoning]
         for trigger in dict.fromkeys(way.trigger for way in ways):
             thought = self._rules.text_through(" ".join(loosely(trigger)[1:]))
             rests = {way.spelling: way.text.removeprefix(trigger) for way in ways if way.trigger == trigger}
@@ -69,9 +69,8 @@ class CallRules:
             return self._terminal(exactly(text, name))
 
         def head(text: str, name: str) -> str:
-            if (
-                text.startswith("{") and not lead
-            ):  # Cut as JSON is, or the lexer could not turn to an answer in JSON.
+            # Cut as JSON is, or the lexer could not turn to an answer in JSON.
+            if text.startswith("{") and not lead:
                 return " ".join(self._terminal(exactly(part, name)) for part in _JSON_TOKEN.findall(text))
             leads = "" if lead is None else either([NEWLINES, literal(lead), ""])
             return self._terminal([leads, *exactly(text, name)])

@@ -18,6 +18,12 @@ class Opening(NamedTuple):
     trigger: str  # the start of the text. Empty if only an offered name tells it from prose.
     place: Literal["anywhere", "message", "call"]  # or only as a message begins, or after a call
 
+    @property
+    def ends_reasoning(self) -> bool:
+        """A marker there may only be spoken of. A call shows by an offered name, with arguments to come."""
+        is_named = NAME in self.text and self.spelling.has_arguments
+        return is_named and bool(self.trigger) and self.place == "anywhere"
+
 
 def openings(format_: Format) -> list[Opening]:
     found = []

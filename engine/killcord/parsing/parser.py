@@ -73,7 +73,6 @@ class Parser:
         """If this text would commit the reply to a call, the call so far. Nothing is fed."""
         text = self._scanner.held + more
         for head, is_here in self._heads():
-            # In reasoning a marker may only be spoken of.
             trigger = None if self.reasoning else head.trigger
             regex = (trigger or head.pattern).whole
             for found in filter(None, [regex.match(text)] if is_here else regex.finditer(text)):
@@ -134,10 +133,8 @@ class Parser:
                 yield from scanner.run(_NEWLINES)
             elif mark in syntax.headers.each or mark in syntax.close.each:
                 follows_reasoning = mark in syntax.close.each and (self.reasoning or not self._has_answered)
-                self.reasoning, here = (
-                    False,
-                    NOTHING if mark in syntax.answer.each else self._marks.at_message,
-                )
+                self.reasoning = False
+                here = NOTHING if mark in syntax.answer.each else self._marks.at_message
                 if follows_reasoning or (mark in syntax.headers.each and mark.spelling.endswith("\n")):
                     yield from scanner.run(_NEWLINES)
 
@@ -145,9 +142,8 @@ class Parser:
         """Passes on the text before it."""
         scanner, marks, is_fixed = self._scanner, self._marks, self._expected.fixed_answer
         if self.reasoning:
-            return (
-                yield from scanner.until(marks.before_output if is_fixed else marks.in_reasoning, self._think)
-            )
+            ends = marks.before_output if is_fixed else marks.in_reasoning
+            return (yield from scanner.until(ends, self._think))
         if is_fixed and self._index < 0:
             if found := (yield from scanner.first(marks.first_call)):
                 return found

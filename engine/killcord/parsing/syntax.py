@@ -72,7 +72,7 @@ class Syntax:
         def marks(ways: dict[Opening, CallHead], markers: list[str]) -> Marks:
             at_message = [head for way, head in ways.items() if way.place == "message"]
             anywhere = [head for way, head in ways.items() if way.place == "anywhere"]
-            thought = [head for head in anywhere if head.trigger]
+            thought = [head for way, head in ways.items() if way.ends_reasoning]
             strays = _exactly(markers)
             return Marks(
                 Patterns((*self.headers.each, *_patterns(at_message)) if format_.answer else ()),
