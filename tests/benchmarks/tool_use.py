@@ -85,11 +85,10 @@ def prose(client):
         {"type": "function", "function": tool["function"] | {"name": tool["function"]["name"] + "_again"}}
         for tool in TOOLS
     ]
-    tools, question = (
-        [*TOOLS, *more][:20],
-        [{"role": "user", "content": "Write a long story about a lighthouse."}],
-    )
+    tools = [*TOOLS, *more][:20]
+    question = [{"role": "user", "content": "Write a long story about a lighthouse."}]
     prompt = client.post("/apply-template", json={"messages": question, "tools": tools}).json()["prompt"]
+    question.append({"role": "assistant", "content": "Once upon a time,"})  # so that it calls nothing
     system = re.search(r"(?s)system\n(.*?)<\|im_end\|>", prompt)[1]
     requests = {
         "20 tools": {"messages": question, "tools": tools},
@@ -100,7 +99,7 @@ def prose(client):
     for number in range(ROUNDS + 1):  # The first fills the cache.
         for name in sorted(requests, reverse=number % 2):
             began = time.perf_counter()
-            reply = ask(client, **requests[name], max_tokens=TOKENS)
+            reply = ask(client, **requests[name], max_tokens=TOKENS, continue_final_message=True)
             seconds[name].append(time.perf_counter() - began)
             assert reply["usage"]["completion_tokens"] == TOKENS, reply
             assert not reply["choices"][0]["message"].get("tool_calls"), reply
