@@ -56,7 +56,7 @@ class Line:
         self.pieces = [data[at : at + size] for at in range(0, len(data) + 1, size)]
         root = key_of(b"", self.namespace.encode())
         self.parents = list(accumulate(self.pieces[:-1], key_of, initial=root))
-        # Each is read once until some sequence is admitted, or two lines could evict each other for ever.
+        # Each is read once until a new sequence is admitted, or two lines could evict each other for ever.
         self.fetched: set[bytes] = set()
         self.has_read = False
 

@@ -155,7 +155,7 @@ class PrefixCache:
         self._running[entry] = sequence
         entry.line = None
         for other in self._entries.values():
-            if other.line:
+            if other.line and sequence.state == "waiting":
                 other.line.fetched.clear()
         if match.stored:
             self._restores[sequence] = match.stored.operations(entry.sequence_id)
