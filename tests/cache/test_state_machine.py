@@ -291,7 +291,8 @@ def test_output_equals_an_uncached_run_and_the_books_add_up(kind, has_disk, monk
         monkeypatch.setattr(f"killcord.cache.{module}.BLOCK", BLOCK)
     seen = Counter()
     run_state_machine_as_test(
-        lambda: Machine(kind, has_disk, seen), settings=settings(max_examples=60, stateful_step_count=40, phases=["generate"])
+        lambda: Machine(kind, has_disk, seen),
+        settings=settings(max_examples=60, stateful_step_count=40, phases=["generate"]),
     )
     assert seen["cached_tokens"] > 1000
     assert seen["pauses"] > 10

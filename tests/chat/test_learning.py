@@ -243,3 +243,12 @@ async def test_calls_that_cannot_be_learnt_get_the_generic_format_and_a_warning(
 async def test_the_engine_names_the_format_and_gives_reasoning_a_higher_cap(name, settings, described, cap):
     async with killcord.open_engine(ScriptedBackend(chat_template=OWN[name]), **settings) as engine:
         assert (engine.info.format, engine.info.default_max_tokens) == (described, cap)
+
+
+@pytest.mark.parametrize(
+    "call", ["{{ c.function.arguments | tojson }} -> NAME", "NAME({{ c.function.arguments | tojson }})"]
+)
+def test_calls_that_begin_as_prose_does_are_not_learnt(call):
+    calls = "{% for c in message.tool_calls or [] %}" + call.replace("NAME", "{{ c.function.name }}")
+    rig = Rig(CHATML.replace("<|im_end|>", calls + "{% endfor %}<|im_end|>"))
+    assert (rig.format.name, rig.prompter.learnt.problem) == ("generic", "nothing tells its calls from prose")

@@ -196,3 +196,34 @@ def test_a_lark_grammar_cannot_leave_its_string(definition):
     tool = Tool("f", "", {"properties": {"a": {"type": "string", "x-lark": definition}}}, strict=True)
     with pytest.raises(InvalidRequest, match="cannot be enforced"):
         rig_of("Hermes").grammar([QUESTION], tools=[tool])
+
+
+@pytest.mark.parametrize(
+    "text", ["Use the <think> tag. More.", 's.split("</think>")[1]', "<b><think></think></b>"]
+)
+def test_an_answer_may_speak_of_the_tags_of_reasoning(text):
+    rig = rig_of("Hermes")
+    choice = rig.read(f"<think>\nHm.\n</think>\n\n{text}")
+    assert (choice.reasoning.strip(), choice.text) == ("Hm.", text)
+
+
+_PAIR = {"type": "object", "properties": {"a": {"type": "integer"}, "b": {"type": "integer"}}}
+
+
+@pytest.mark.parametrize("name", ["Hermes", "Qwen XML", "GLM", "Gemma 4", "Python"])
+@pytest.mark.parametrize(
+    ("schema", "arguments"),
+    [
+        ({"properties": {"h": {"type": "object"}}}, {"h": {"k": "x", "m": {"n": [1, "y"]}}}),
+        ({"properties": {"h": {}}}, {"h": [{"k": "x"}]}),
+        (_PAIR | {"additionalProperties": True}, {"c": "x", "b": 1, "a": 2}),
+        ({"properties": {"o": _PAIR}}, {"o": {"b": 1, "a": 2}}),
+        ({"properties": {"o": {"type": "array", "items": _PAIR}}}, {"o": [{"b": 1, "a": 2}]}),
+    ],
+    ids=["any object", "any value", "further keys", "nested order", "order in a list"],
+)
+def test_a_call_that_fits_its_schema_is_left_as_the_family_writes_it(name, schema, arguments):
+    rig, tools = rig_of(name), [Tool("f", "", {"type": "object", **schema})]
+    text = rig.written(Message("assistant", "", tool_calls=[call("f", arguments)]))
+    choice, was_pushed, _ = rig.generate(text, tools=tools)
+    assert (calls_of(choice), was_pushed) == ([("f", arguments)], False)

@@ -1,7 +1,8 @@
 """A tool's schema -> the rules for its arguments, in a format's own syntax."""
 
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from killcord.grammar.lark import (
     ANY_TEXT,
@@ -35,7 +36,7 @@ _NATIVE_DEPTH = 6  # deeper values are plain JSON, which the parser reads too, a
 _NATIVE_VALUES = 2000
 _CHUNK = 32  # characters
 _MOST_UNORDERED = 64
-_PYTHON = Literals(python=True)
+_JSON, _PYTHON = Literals(), Literals(python=True)
 
 
 @dataclass
@@ -44,29 +45,34 @@ class ArgumentRules:
     syntax: Literals | Tags
     root: Schema
     _values: int = 0
+    _any_values: dict[int, str] = field(default_factory=dict)  # by depth
 
     def arguments(self) -> str:
         syntax, root = self.syntax, self.root
         properties, required, left = members(root, root)
-        is_open = not properties and resolved(root, root).get(
-            "additionalProperties", "properties" not in root
-        )
+        is_open = self._is_open(root)
         has_lark = any(LARK in resolved(part, root) for part in properties.values())
         if isinstance(syntax, Literals) and syntax.brackets == "{}" and not has_lark:
             if syntax.bare_keys:
-                is_json = (left or is_open) and not self.rules.lenient
+                is_json = (left or (is_open and not properties)) and not self.rules.lenient
             else:
-                is_closed = properties and not left and not resolved(root, root).get("additionalProperties")
-                is_json = not (is_closed and (self.rules.lenient or syntax.sorts))
+                is_json = not (
+                    properties and not left and (self.rules.lenient or (syntax.sorts and not is_open))
+                )
             if is_json:
                 return self._json_object()
         if left and not self.rules.lenient:
             raise Unenforceable(f"its arguments are written one by one, where {sorted(left)} cannot be held")
-        if (is_open or (left and not properties)) and self.rules.lenient:
-            return self._any_members()
+        is_open = self.rules.lenient and (is_open or bool(left and not properties))
         if isinstance(syntax, Literals):
-            return self._object(syntax, properties, required, 0)
-        return self._tags(syntax, properties, required, 0)
+            return self._object(syntax, properties, required, 0, is_open=is_open)
+        return self._tags(syntax, properties, required, 0, is_open=is_open)
+
+    def _is_open(self, schema: Schema) -> bool:
+        """To keys that it does not list."""
+        own = resolved(schema, self.root)
+        lists_none = "properties" not in own and not members(own, self.root)[0]
+        return own.get("additionalProperties", lists_none) is not False
 
     def _json_object(self) -> str:
         root = self.root
@@ -74,14 +80,16 @@ class ArgumentRules:
         closed = {"additionalProperties": False} if takes_none else {}
         return self.rules.json({**root, "type": "object", **closed}, any_spacing=True)
 
-    def _any_members(self) -> str:
-        syntax = self.syntax
-        if isinstance(syntax, Tags):
-            value = self.rules.text_through(" ".join(exactly(syntax.close.strip())))
-            return f"({self._opening(syntax, exactly(KEY)[0])} {value})*"
-        key = self.rules.terminal(f"/[a-zA-Z_][a-zA-Z0-9_]*/ {self._spaced(syntax.assign)}")
-        member = self.rules.rule(f"{key} {self._value(syntax, {}, 1)}")
-        return self._bracketed(syntax.brackets, f"({member} ({self._spaced(',')} {member})*)?")
+    def _other_members(self, syntax: Literals, listed_keys: Schema, depth: int) -> str:
+        """One or more, with any values."""
+        quotes = "\"'" if syntax.python else '"'
+        shapes = [rf"/{quote}(?:[^{quote}\\\x00-\x1f]|\\[\\nt{quote}])*{quote}/" for quote in quotes]
+        if syntax.bare_keys:
+            shapes = [r"/[\w$][\w$.\-]*/", *(shapes if syntax.quote else ())]
+        taken = [spelling for key in listed_keys for spelling in _key_spellings(syntax, key)]
+        key = self.rules.terminal(f"{_other_than(either(shapes), taken)} {self._spaced(syntax.assign)}")
+        member = self.rules.rule(f"{key} {self._value(syntax, {}, depth + 1)}")
+        return f"{member} ({self._spaced(',')} {member})*"
 
     def _spaced(self, punctuation: str) -> str:
         return self.rules.terminal(f"{SOME_SPACE}? {literal(punctuation.strip())} {SOME_SPACE}?")
@@ -102,11 +110,15 @@ class ArgumentRules:
             rest = self.rules.rule(f"({comma} {item}){'' if required else '?'} {rest}")
         return first
 
-    def _tags(self, syntax: Tags, properties: Schema, required: set[str], depth: int) -> str:
+    def _tags(
+        self, syntax: Tags, properties: Schema, required: set[str], depth: int, *, is_open: bool = False
+    ) -> str:
         keys = in_order(syntax, properties)
-        return self._sequence(
-            [(self._tag(syntax, key, properties[key], depth), key in required) for key in keys], ""
-        )
+        items = [(self._tag(syntax, key, properties[key], depth), key in required) for key in keys]
+        if is_open:
+            value = self.rules.text_through(" ".join(exactly(syntax.close.strip())))
+            items.append((f"({self._opening(syntax, _other_than(exactly(KEY)[0], keys))} {value})+", False))
+        return self._sequence(items, "")
 
     def _opening(self, syntax: Tags, key: str) -> str:
         comma = f"({' '.join(loosely(syntax.comma))})?" if syntax.comma.strip() else ""
@@ -223,24 +235,29 @@ class ArgumentRules:
         others = keywords(branch) - {"type", "enum", "minLength", "maxLength"}
         return branch.get("type") == "null" and not others and None in (listed(branch, "enum") or [None])
 
-    def _object(self, syntax: Literals, properties: Schema, required: set[str], depth: int) -> str:
+    def _object(
+        self, syntax: Literals, properties: Schema, required: set[str], depth: int, *, is_open: bool
+    ) -> str:
         def member(key: str) -> str:
-            spellings = [written_key(syntax, key).removesuffix(syntax.assign)]
-            spellings += [repr(key)] if syntax.python and not syntax.bare_keys and key.isprintable() else []
-            name = self.rules.terminal(
-                f"{either(list(map(literal, spellings)))} {self._spaced(syntax.assign)}"
-            )
+            spellings = either(list(map(literal, _key_spellings(syntax, key))))
+            name = self.rules.terminal(f"{spellings} {self._spaced(syntax.assign)}")
             return f"{name} {self._value(syntax, properties[key], depth + 1)}"
 
         items = [(member(key), key in required) for key in in_order(syntax, properties)]
+        items += [(self._other_members(syntax, properties, depth), False)] if is_open else []
         return self._bracketed(syntax.brackets, self._sequence(items, self._spaced(",")))
 
     def _value(self, syntax: Literals | Tags, schema: object, depth: int) -> str:
         native = (
-            syntax if isinstance(syntax, Literals) and syntax.quote else _PYTHON if syntax.python else None
+            syntax if isinstance(syntax, Literals) and syntax.quote else _PYTHON if syntax.python else _JSON
         )
-        if not native or not self._has_room(depth):
+        # In plain JSON only the order of keys is at stake, which a strict tool's schema decides.
+        if (native is _JSON and not self.rules.lenient) or not self._has_room(depth):
             return self._literal(schema)
+        if schema == {}:
+            if depth not in self._any_values:
+                self._any_values[depth] = self.rules.rule(self._native_value(native, {}, depth))
+            return self._any_values[depth]
         branches = alternatives(schema, self.root)
         if not branches or any(
             branch.get("type") == "null" and not self._allows_null(branch) for branch in branches
@@ -249,19 +266,28 @@ class ArgumentRules:
         return self.rules.rule(either([self._native_value(native, branch, depth) for branch in branches]))
 
     def _native_value(self, syntax: Literals, schema: Schema, depth: int) -> str:
-        kind = schema.get("type")
-        if not keywords(schema):
-            return either([self._string(syntax, {}), self._json(schema), '"True"', '"False"', '"None"'])
-        if is_bare_text(schema) or (kind == "string" and self.rules.lenient):
-            text = self._string(syntax, schema if is_bare_text(schema) else {})
-            return text if syntax.quote else either([text, self._json(schema)])
-        if items := self._items(schema):
+        kind, lenient = schema.get("type"), self.rules.lenient
+        properties, required, left = members(schema, self.root) if kind == "object" else ({}, set(), set())
+        braces = replace(syntax, brackets="{}")
+        if not left and (properties or (kind == "object" and lenient and syntax is not _JSON)):
+            return self._object(
+                braces, properties, required, depth, is_open=lenient and self._is_open(schema)
+            )
+        if (items := self._items(schema)) and (syntax is not _JSON or items[0]):
             item = self.rules.rule(self._value(syntax, items[0], depth + 1))
             return self._bracketed("[]", _repeated(item, self._spaced(","), *items[1:]))
-        if kind == "object":
-            properties, required, left = members(schema, self.root)
-            if properties and not left:
-                return self._object(replace(syntax, brackets="{}"), properties, required, depth)
+        if syntax is _JSON:
+            return self._literal(schema)
+        if not keywords(schema):
+            inside = [
+                self._native_value(syntax, {"type": it}, depth) for it in ("object", "array") if lenient
+            ]
+            return either(
+                [self._string(syntax, {}), self._json(schema), *inside, '"True"', '"False"', '"None"']
+            )
+        if is_bare_text(schema) or (kind == "string" and lenient):
+            text = self._string(syntax, schema if is_bare_text(schema) else {})
+            return text if syntax.quote else either([text, self._json(schema)])
         return self._literal(schema)
 
     def _string(self, syntax: Literals, schema: Schema) -> str:
@@ -276,6 +302,15 @@ class ArgumentRules:
         return self.rules.terminal(
             either([rf"/{quote}(?:[^{quote}\\]|\\{escaped}){{{least},{most}}}{quote}/" for quote in "'\""])
         )
+
+
+def _key_spellings(syntax: Literals, key: str) -> list[str]:
+    as_python = [repr(key)] if syntax.python and not syntax.bare_keys and key.isprintable() else []
+    return [written_key(syntax, key).removesuffix(syntax.assign), *as_python]
+
+
+def _other_than(terminal: str, texts: Sequence[str]) -> str:
+    return f"({terminal} & ~{either(list(map(literal, texts)))})" if any(texts) else terminal
 
 
 def _repeated(item: str, comma: str, least: int, most: int | None) -> str:

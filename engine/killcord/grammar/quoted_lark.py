@@ -111,7 +111,9 @@ def _spelled(text: str) -> str:
 
 
 def _regex(pattern: str, flags: str) -> str:
-    flags += "".join(re.findall(r"\(\?([a-zA-Z]+)[:)]", pattern))
+    flags += "".join(re.findall(r"^\(\?([a-zA-Z]+)\)", pattern))
+    if "x" in flags or re.search(r"(?<!\\)\(\?[a-zA-Z]+:|.(?<!\\)\(\?[a-zA-Z]+\)", pattern):
+        raise Unenforceable("its grammar has a regex with the flag x, or with a flag for only a part")
 
     def part(found: re.Match[str]) -> str:
         if found.lastgroup:

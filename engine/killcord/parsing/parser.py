@@ -128,6 +128,8 @@ class Parser:
             mark, here = found[0], NOTHING
             if head := syntax.heads.get(mark):
                 yield from self._calls_or_text(head, found[1])
+            elif (yield from self._is_quoted(found[1][0])):
+                self._say(found[1][0])
             elif mark in syntax.open.each:
                 self.reasoning = True
                 yield from scanner.run(_NEWLINES)
@@ -137,6 +139,12 @@ class Parser:
                 here = NOTHING if mark in syntax.answer.each else self._marks.at_message
                 if follows_reasoning or (mark in syntax.headers.each and mark.spelling.endswith("\n")):
                     yield from scanner.run(_NEWLINES)
+
+    def _is_quoted(self, tag: str) -> Reading[bool]:
+        """Within an answer, a plain tag is a marker only at the end of a line."""
+        if self.reasoning or not self._has_answered or tag.strip() not in self._syntax.plain_tags:
+            return False
+        return (yield from self._scanner.peek()) not in ("", "\n")
 
     def _next_mark(self, here: Patterns) -> Reading[Found | None]:
         """Passes on the text before it."""

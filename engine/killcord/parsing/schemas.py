@@ -190,7 +190,8 @@ def target_of(reference: object, root: Schema) -> object:
     node: object = root
     for step in reference.split("/")[1:]:
         if isinstance(node, list):
-            node = {str(index): item for index, item in enumerate(node)}
+            index = int(step) if step.isdecimal() and len(step) < 10 else len(node)
+            node = {step: node[index]} if index < len(node) else None
         node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, Mapping) else None
     return node
 

@@ -65,6 +65,8 @@ class Syntax:
         markers = dict.fromkeys(MARKER.findall(format_.written))
         of_prose = MARKER.findall("\n".join(format_.prose_parts))
         controls = [*hidden, *(one for one in markers if _CONTROL.search(one) or one in of_prose)]
+        # An answer may speak of these, or hold code that looks for them.
+        self.plain_tags = {one for one in of_prose if not _CONTROL.search(one) and one not in hidden}
         triggers = {one for way in ways for one in MARKER.findall(way.trigger)}
         of_calls = [*tokens, *(one for one in markers if one.replace("/", "", 1) in triggers)]
         endings = _each(filter(is_marked, beginnings(format_.ending))).each

@@ -66,6 +66,8 @@ def with_calls(format_: Format, samples: Samples) -> Format:
         between = middle.removesuffix(head).removeprefix(tail)
     if NAME not in head + tail:
         raise Unlearnable("its calls lack their names")
+    if not (format_.answer + start).replace(NAME, "").strip().strip("("):
+        raise Unlearnable("nothing tells its calls from prose")
     after = end.removeprefix(tail)
     turn_end = common_end(after, format_.ending)
     # Some templates write an id only into the turns that have been answered.
