@@ -167,3 +167,15 @@ def test_what_follows_a_wrong_guess_says_nothing_of_the_odds():
 def test_one_streams_draft_does_not_slow_many_others(streams):
     drafts = Drafter(TRAITS).choose([stream([1] * 100, seeded=True)], Streams(streams, 100), streams)
     assert not (drafts and drafts.lengths.total() > 1)
+
+
+def test_a_reply_that_parts_from_its_source_soon_stops_paying_for_long_drafts():
+    """After a long copy, only two tokens in three are the source's."""
+    loose = [token if at % 3 else 1000 + at for at, token in enumerate(SOURCE[60:150])]
+    sequence, drafter, wasted = stream(SOURCE, SOURCE[:60], seeded=True), Drafter(TRAITS), 0
+    for token in loose:
+        drafts = drafter.choose([sequence], ALONE, 1)
+        wasted += max(0, drafts.lengths.total() - 2)
+        drafter.learn(drafts, 1, {sequence: [token]})
+        grow(sequence, [token])
+    assert wasted < 60

@@ -7,7 +7,7 @@ import numpy as np
 from killcord.values.sequence import Sequence
 
 BETWEEN_REPLIES = -1
-_LEAD_IN = 24  # of a prompt's last tokens, by which the next reply's start finds this one's
+_LEAD_IN = 3  # of a prompt's last tokens, by which the next reply's start finds this one's
 _NAMESPACE_BYTES, _ALL_BYTES = 2**17, 2**22  # four for each token
 _OVERHEAD_BYTES = 2**11  # for a namespace's name and bookkeeping
 

@@ -19,6 +19,7 @@ _TOKEN_BYTES = 4
 _MATCHES = (3, 6, 12, 24)
 _MOST_FOLLOWED = 4
 _COPYING = 6  # tokens in a row from one place, after which a miss is taken for a change to a copy
+_SETTLED = 4  # tokens in a row, after which a copy has surely gone on
 _LONGEST_CHANGE = 32  # tokens put in or left out, after which a copy is still looked for nearby
 _LONGEST_REPEATED = 8  # tokens of a change that may be made again, such as a new name
 _REVISED_TOKENS = 4096
@@ -35,11 +36,13 @@ class _Corpus:
 
 
 class _Cursor(NamedTuple):
-    """The sequence's next token is expected `at` this index. `trust` is about how many before it agree."""
+    """The sequence's next token is expected `at` this index. Of the tokens before it, `run` agree. Its
+    `trust` is more where it goes on with a copy after a change."""
 
     trust: int
     text: _Corpus
     at: int
+    run: int
 
 
 class _Miss(NamedTuple):
@@ -55,14 +58,14 @@ class Lookup:
         prediction = _Corpus("prediction", sequence.prediction.tobytes())
         self._texts = [text for text in (self._own, _Corpus("history", history), prediction) if text.data]
         self._seen = sequence.prompt_length
-        self._places = [_Cursor(2 * _COPYING, prediction, 0)] if prediction.data else []
+        self._places = [_Cursor(2 * _COPYING, prediction, 0, 0)] if prediction.data else []
         self._misses: list[_Miss] = []
         self._changed = set[int]()  # tokens that a copy had others in place of
 
     def guess(self, sequence: Sequence, most: int) -> tuple[DraftSource, Tokens, Iterator[Kind]] | None:
         self._follow(sequence)
         found = sorted([*self._places, *self._resumed(sequence), *self._searched(sequence)], key=_rank)
-        distinct = {place[1:]: place for place in found}.values()
+        distinct = {(place.text, place.at): place for place in found}.values()
         self._places = sorted(distinct, key=_rank, reverse=True)[:_MOST_FOLLOWED]
         ahead = ((place, self._ahead(sequence, place, most)) for place in self._places)
         best = list(islice(((place, tokens) for place, tokens in ahead if len(tokens)), 2))
@@ -81,6 +84,8 @@ class Lookup:
                 support = "revised"
             elif index == agreed < len(witness) or (token in self._changed and not place.text.revisions):
                 support = "doubted"
+            elif place.run + index < min(place.trust, _SETTLED):
+                support = "resumed"
             yield lookup_kind(place.text.source, place.trust + index, support)
 
     def _ahead(self, sequence: Sequence, place: _Cursor, most: int) -> Tokens:
@@ -92,9 +97,9 @@ class Lookup:
 
     def _follow(self, sequence: Sequence) -> None:
         new, places, self._places = sequence.tokens[self._seen :], self._places, []
-        for index, (trust, text, at) in enumerate(places):
+        for index, (trust, text, at, run) in enumerate(places):
             agreed = common_length(text.tokens[at : at + len(new)], new)
-            place = _Cursor(trust + agreed, text, at + agreed)
+            place = _Cursor(trust + agreed, text, at + agreed, run + agreed)
             if agreed == len(new):
                 self._places.append(place)
             elif place.trust >= _COPYING:
@@ -109,13 +114,13 @@ class Lookup:
     def _resumed(self, sequence: Sequence) -> Iterator[_Cursor]:
         """After a changed word, a token or two tell that the copy goes on."""
         for miss in list(self._misses):
-            (trust, text, at), since = miss.place, sequence.tokens[miss.length :]
+            (trust, text, at, run), since = miss.place, sequence.tokens[miss.length :]
             end = min(at + _LONGEST_CHANGE, self._end(sequence, text)) * _TOKEN_BYTES
             for count in (2, 1)[len(since) < 2 :]:
                 found = text.data.find(since[-count:].tobytes(), at * _TOKEN_BYTES, end)
                 if found >= 0 and not found % _TOKEN_BYTES:
-                    earned = min(trust, _MATCHES[-1]) // (1 if count == 2 else 2)
-                    yield (place := _Cursor(earned, text, found // _TOKEN_BYTES + count))
+                    earned = min(max(run, trust // 2), _MATCHES[-1]) // (1 if count == 2 else 2)
+                    yield (place := _Cursor(earned, text, found // _TOKEN_BYTES + count, count))
                     if count == 2 and text.source != "history":
                         self._misses.remove(miss)
                         yield from self._revised(sequence, place, text.tokens[at : place.at], since)
@@ -138,15 +143,17 @@ class Lookup:
                 end = start + len(old)
         if parts:
             text = _Corpus(place.text.source, np.concatenate([*parts, rest[end:]]).tobytes(), revisions)
-            yield _Cursor(place.trust + 1, text, 0)
+            yield _Cursor(place.trust + 1, text, 0, place.run)
 
     def _searched(self, sequence: Sequence) -> Iterator[_Cursor]:
         """The latest two places of the longest match in each text."""
         for text in self._texts:
             end, longest = self._end(sequence, text) * _TOKEN_BYTES, None
+            # Every earlier reply has the same opening of the template before it, which says nothing.
+            most = sequence.generated + _MATCHES[0] if text.source == "history" else sequence.length
             for count in _MATCHES:
                 wanted = sequence.tokens[-count:].tobytes()
-                found = text.data.rfind(wanted, 0, end) if count <= sequence.length else -1
+                found = text.data.rfind(wanted, 0, end) if count <= most else -1
                 if found < 0 or found % _TOKEN_BYTES:
                     break
                 longest, end = (count, wanted, found), found + len(wanted)
@@ -154,7 +161,7 @@ class Lookup:
                 count, wanted, found = longest
                 for start in (found, text.data.rfind(wanted, 0, end - _TOKEN_BYTES)):
                     if start >= 0 and not start % _TOKEN_BYTES:
-                        yield _Cursor(count, text, start // _TOKEN_BYTES + count)
+                        yield _Cursor(count, text, start // _TOKEN_BYTES + count, count)
 
     def _end(self, sequence: Sequence, text: _Corpus) -> int:
         """A match must have a token after it."""

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from killcord.values.status import DraftSource
 
-Support = Literal["alone", "seconded", "doubted", "revised"]
+Support = Literal["alone", "seconded", "doubted", "revised", "resumed"]
 
 # The longer a match, the likelier that it goes on. These are the odds until others have been seen.
 _MATCHES = (0, 4, 6, 12, 24, 48)
@@ -27,9 +27,13 @@ class Kind(NamedTuple):
 
 def lookup_kind(source: DraftSource, matched: int, support: Support) -> Kind:
     odds = _MATCH_ODDS[bisect_right(_MATCHES, matched) - 1]
-    prior = {"alone": odds, "seconded": 1 - 0.7 * (1 - odds), "doubted": odds / 2, "revised": 0.85 * odds}[
-        support
-    ]
+    prior = {
+        "alone": odds,
+        "seconded": 1 - 0.7 * (1 - odds),
+        "doubted": odds / 2,
+        "revised": 0.85 * odds,
+        "resumed": 0.9 * odds,
+    }[support]
     return Kind(source, prior, support)
 
 
