@@ -1,6 +1,7 @@
 """How well a model uses tools through a server's chat completions, and what offering tools costs prose.
 
 Start Killcord or llama-server, and then: uv run python tests/benchmarks/tool_use.py URL tasks|tuning|prose
+For `prose`, start it with --no-drafts: the replies repeat, and would be guessed.
 """
 
 import argparse
