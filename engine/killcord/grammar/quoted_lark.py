@@ -45,7 +45,7 @@ def quoted_lark(definition: object) -> str:
     """Only Lark's own syntax passes, so a definition cannot reach into the grammar around it."""
     if not isinstance(definition, str):
         raise Unenforceable("a Lark grammar must be a string")
-    parts, imports, ignored, gap = [], [], [], ""
+    parts, imports, ignored, gap = list[str](), list[str](), list[str](), ""
     for token in _TOKEN.finditer(definition):
         if token["other"]:
             raise Unenforceable(
