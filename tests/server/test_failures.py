@@ -166,7 +166,7 @@ import sys, threading, killcord
 from killcord.testing import ScriptedBackend
 from killcord_server import cli, serve_command
 backend = ScriptedBackend(before_step=lambda step: threading.Event().wait())
-async def fetch_model(model, report): return killcord.LocalModel(model, None)
+async def fetch_model(model, report, with_head): return killcord.LocalModel(model, None)
 serve_command.fetch_model = fetch_model
 serve_command.open_engine = lambda model, **settings: killcord.open_engine(backend, **settings)
 sys.argv = ["killcord", "serve", "scripted", "--port", "0", "--drain-seconds", "1"]

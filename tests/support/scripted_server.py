@@ -16,7 +16,7 @@ BEHAVIOURS = {
 }
 
 
-async def fetch(model, on_progress):
+async def fetch(model, on_progress, with_head):
     return killcord.LocalModel(model, None)
 
 
