@@ -54,7 +54,7 @@ def troubled(moment, function):
     return wrapper
 
 
-async def fetch(model, on_progress):
+async def fetch(model, on_progress, with_head):
     on_progress(killcord.Progress("Fetching", 0, None))
     return killcord.LocalModel(model, None)
 

@@ -72,11 +72,8 @@ class MtpHead(Proposer[LlamaBackend, _Fed]):
         states = [self._sequences[its_id].states[0] for its_id in asked]
         while chunks and not must_stop():
             rows = self.backend.step(chunks, np.stack(states))
-            results, chunks, states = (
-                zip(chunks, rows, self.backend.hidden_states(len(rows)), strict=True),
-                [],
-                [],
-            )
+            results = zip(chunks, rows, self.backend.hidden_states(len(rows)), strict=True)
+            chunks, states = [], []
             for (its_id, start, *_), row, state in results:
                 if extend(proposal := proposals[its_id], asked[its_id], row):
                     token = np.array(proposal.tokens[-1:], np.int32)

@@ -49,9 +49,8 @@ class Planned:
         self._helper_files: ModelFiles | None = None
         with ExitStack() as self._resources:
             model = self._outline(None, self.settings.cpu_moe_layers or 0)
-            if not (model.vocabulary and (model.generates_text or model.embeds)) or pairing.is_only_a_head(
-                model
-            ):
+            has_a_use = model.vocabulary and (model.generates_text or model.embeds)
+            if not has_a_use or pairing.is_only_a_head(model):
                 raise ModelError(f"{local.name} ({model.description}) neither generates text nor embeds it")
             self._guesser = self._find_guesser(model, helpers)
             self._sizes = {
