@@ -6,7 +6,7 @@ from itertools import islice, pairwise
 
 import numpy as np
 import pytest
-from hypothesis import settings
+from hypothesis import seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -289,18 +289,23 @@ def test_output_equals_an_uncached_run_and_the_books_add_up(kind, has_disk, monk
     monkeypatch.setattr("killcord.scheduling.tuning.MOST_FOREIGN_CELLS", POOL // 5)
     for module in ("blocks", "tiers", "prefixes"):
         monkeypatch.setattr(f"killcord.cache.{module}.BLOCK", BLOCK)
-    seen = Counter()
-    run_state_machine_as_test(
-        lambda: Machine(kind, has_disk, seen),
-        settings=settings(max_examples=60, stateful_step_count=40, phases=["generate"]),
-    )
-    assert seen["cached_tokens"] > 1000
-    assert seen["pauses"] > 10
-    assert seen["fillers"] > 10
-    for source in ("prediction", "model"):
-        assert seen[f"{source}_drafted"] > seen[f"{source}_accepted"] > 10, seen
-    assert (seen["marks"] > 10) == (kind in ("recurrent", "unforkable"))
-    assert (min(seen["checkpoints_restored"], seen["checkpoints_evicted"]) > 10) == (
-        kind in ("window", "recurrent")
-    )
-    assert seen["disk_tokens" if has_disk else "ram_tokens"] > 200, seen
+    least = {"cached_tokens": 1000, "pauses": 10, "fillers": 10, "history_accepted": 0}
+    least |= {
+        "prediction_accepted": 10,
+        "model_accepted": 10,
+        "disk_tokens" if has_disk else "ram_tokens": 200,
+    }
+    for name in ("checkpoints_restored", "checkpoints_evicted", "marks"):
+        least |= {name: 10} if kind in ("recurrent", "unforkable" if name == "marks" else "window") else {}
+    # Hypothesis draws on the constants in our source, so any edit changes what one round reaches.
+    seen, rounds = Counter(), 0
+    while missed := [name for name, count in least.items() if seen[name] <= count]:
+        rounds += 1
+        assert rounds <= 8, missed
+        run_state_machine_as_test(
+            seed(rounds)(lambda: Machine(kind, has_disk, seen)),
+            # Shrinking a failure would outlast the test's time.
+            settings=settings(max_examples=60, stateful_step_count=40, phases=["generate"]),
+        )
+    assert all(seen[f"{source}_drafted"] > seen[f"{source}_accepted"] for source in ("prediction", "model"))
+    assert all(name in least for name in ("checkpoints_restored", "marks") if seen[name])

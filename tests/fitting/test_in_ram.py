@@ -138,12 +138,12 @@ def test_other_settings_change_no_logit(settings, tiny_model):
         ({"tensor_split": "0,0"}, "some device a share"),
         ({"tensor_split": "half"}, "tensor_split"),
         ({"batch": 128, "slots": 100}, "twice the slots"),
-        ({"kv_tokens": 2**24, "kv_type": "f32"}, "of RAM"),
+        ({"kv_tokens": 2**21, "kv_type": "f32"}, "of RAM"),
     ],
     ids=str,
 )
 async def test_bad_settings_are_refused_by_name(settings, words, tiny_model, monkeypatch):
-    monkeypatch.setattr(machine, "total_memory", lambda: 2**33)
+    monkeypatch.setattr(machine, "total_memory", lambda: 2**32)
     with pytest.raises(killcord.KillcordError, match=words):
         async with killcord.open_engine(tiny_model("tiny-llama"), **settings):
             pass

@@ -62,14 +62,14 @@ def test_a_slow_model_makes_way_too():
 async def test_a_real_model_follows_the_governor_unless_its_threads_are_given(
     tiny_model, monkeypatch, threads, used
 ):
-    def decode(context, batch, decode=llama_cpp.llama_decode):
+    def process(context, kind, batch, process=llama_cpp.llama_process):
         seen.add(llama_cpp.llama_n_threads(context))
-        return decode(context, batch)
+        return process(context, kind, batch)
 
     seen, advice = set(), itertools.cycle([2, 1])
     monkeypatch.setattr(real_machine, "cores", lambda: 2)
     monkeypatch.setattr(ThreadGovernor, "threads_for_step", lambda *_: next(advice))
-    monkeypatch.setattr(llama_cpp, "llama_decode", decode)
+    monkeypatch.setattr(llama_cpp, "llama_process", process)
     async with killcord.open_engine(tiny_model("tiny-llama"), threads=threads) as engine:
         await collect(engine.complete("a boat", max_tokens=4, ignore_eos=True))
     assert seen == used

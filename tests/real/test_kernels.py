@@ -72,4 +72,4 @@ def test_the_choice_follows_the_times_and_is_remembered(load, monkeypatch):
 def test_the_file_is_left_out_of_memory_where_that_is_short(load, monkeypatch):
     monkeypatch.setattr(machine, "spare_memory", lambda mapped: 1000)
     with load() as backend:
-        assert not backend._kernels._families
+        assert backend._kernels is None
