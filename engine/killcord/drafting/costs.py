@@ -13,9 +13,10 @@ from killcord.backend.protocol import DraftTraits
 _PLAIN_STEPS = 5  # whose median is what a step without drafts takes
 _LEAST_PLAIN_STEPS = 2
 _DEPTH_UNIT = 256  # tokens. Plain steps are timed apart for each doubling of this.
-_HOPE = 0.5  # what has not been timed is taken to cost so much less, so that it is tried
+_HOPE = 0.8  # what has not been timed is taken to cost so much less, so that it is tried
+_MOST_FADED = 0.5
 _FORGETTING = 0.9998  # each step, so that what was once slow is tried again
-_LEARNING_RATE = 0.5
+_LEARNING_RATE = 0.6
 
 
 class Streams(NamedTuple):
@@ -92,7 +93,7 @@ class MeasuredCosts(GuessedCosts):
             self._proposing = _Timing(_towards(self.proposing(), cost), self._steps)
 
     def _faded(self, timing: _Timing) -> float:
-        return timing.value * max(_HOPE, _FORGETTING ** (self._steps - timing.step))
+        return timing.value * max(_MOST_FADED, _FORGETTING ** (self._steps - timing.step))
 
     def _plain_steps(self, streams: Streams) -> deque[float]:
         return self._plain[streams.number, (streams.depth // _DEPTH_UNIT).bit_length()]

@@ -21,7 +21,7 @@ from killcord.values.status import DraftSource
 
 _BATCHES = (2, 3, 4, 8, 16, 32, 64, 128)
 _HOPELESS = 0.05
-_LEAST_GAIN = 1.05
+_LEAST_GAIN = 1.1
 _WORTH_GOING_ON = 0.3  # the odds of a proposed token, below which none is proposed after it
 _LEAST_HORIZON = 128  # tokens that a reply is expected to go on for
 

@@ -10,7 +10,7 @@ Support = Literal["alone", "seconded", "doubted", "revised", "resumed"]
 
 # The longer a match, the likelier that it goes on. These are the odds until others have been seen.
 _MATCHES = (0, 4, 6, 12, 24, 48)
-_MATCH_ODDS = (0.35, 0.55, 0.8, 0.9, 0.96, 0.98)
+_MATCH_ODDS = (0.3, 0.45, 0.7, 0.9, 0.96, 0.98)
 # The same by the probability that a proposer gave its token.
 CONFIDENCES = (0, 0.2, 0.4, 0.6, 0.8, 0.95)
 _CONFIDENCE_ODDS = (0.3, 0.45, 0.6, 0.75, 0.88, 0.96)
