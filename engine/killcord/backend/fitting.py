@@ -38,6 +38,10 @@ class Footprint(NamedTuple):
     compute: int = 0
 
 
+def added(*footprints: Footprint) -> Footprint:
+    return Footprint(*map(sum, zip(*footprints, strict=True)))
+
+
 class Memory(NamedTuple):
     name: str
     room: int  # what is planned for
@@ -242,7 +246,7 @@ class Fitter:
     def _in_ram(self, placement: Placement) -> Footprint:
         *footprints, own = self._measure(placement)
         shared = [one for one, device in zip(footprints, self._devices, strict=True) if device.is_in_ram]
-        return Footprint(*map(sum, zip(own, *shared, strict=True)))
+        return added(own, *shared)
 
     def _overflow(self, placement: Placement) -> str | None:
         in_ram = self._in_ram(placement)

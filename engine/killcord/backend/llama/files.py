@@ -12,9 +12,11 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 
 from killcord.backend.llama import machine
+from killcord.backend.llama.native import tensor_sizes
 from killcord.values.errors import EngineUnavailable, ModelError
 
 logger = logging.getLogger("killcord.models")
@@ -122,6 +124,11 @@ class ModelFiles:
             raise EngineUnavailable(
                 "the model's file was written to while in use, so it must be loaded again"
             )
+
+    @cached_property
+    def tensors(self) -> dict[str, int]:
+        """Each one's bytes, by its name."""
+        return {name: size for path in self.descriptors for name, size in tensor_sizes(path).items()}
 
     def fingerprint(self) -> bytes:
         """Hashing all would take minutes. Another file would need the same size, time and samples."""

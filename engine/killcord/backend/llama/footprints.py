@@ -7,7 +7,7 @@ from ctypes import c_bool, c_size_t, c_void_p
 
 import llama_cpp
 
-from killcord.backend.fitting import Footprint
+from killcord.backend.fitting import Footprint, added
 from killcord.backend.llama.devices import Device
 from killcord.backend.llama.native import call
 
@@ -38,10 +38,6 @@ def footprints(context: llama_cpp.llama_context_p, devices: Sequence[Device]) ->
         at = handles.index(handle) if on_device else -1
         found[at] = added(found[at], footprint)
     return found
-
-
-def added(first: Footprint, second: Footprint) -> Footprint:
-    return Footprint(*map(sum, zip(first, second, strict=True)))
 
 
 def _entries(address: int | None) -> Iterator[tuple[c_void_p, Footprint]]:

@@ -97,9 +97,8 @@ class _Loading:
                 whole = self._paired(backend, model, context, helpers)
             except ModelError as error:
                 planned.go_without(error)
-        model.files.on_write = lambda: whole.set_interrupt(
-            True
-        )  # The system holds a writer back only so long.
+        # The system holds a writer back for only so long.
+        model.files.on_write = lambda: whole.set_interrupt(True)
         resources.pop_all()
         return whole
 

@@ -3,7 +3,6 @@
 import llama_cpp
 
 from killcord.backend.llama.model import LlamaModel
-from killcord.backend.llama.native import tensor_sizes
 from killcord.backend.llama.params import DRAFT_BATCH
 from killcord.backend.protocol import DraftTraits
 from killcord.values.errors import ModelError
@@ -22,12 +21,12 @@ _CALL_COST = 0.03  # of a step, for any call of a proposer
 
 def has_head(model: LlamaModel) -> bool:
     """Its metadata may count a head that was left out of the file."""
-    return _may_have_head(model) and _has(model, f"blk.{_layers(model)}.nextn.eh_proj.weight")
+    return _may_have_head(model) and f"blk.{_layers(model)}.nextn.eh_proj.weight" in model.files.tensors
 
 
 def is_only_a_head(model: LlamaModel) -> bool:
     norms = ("blk.0.attn_norm.weight", "blk.0.hc_attn_norm.weight")
-    lacks_trunk = _may_have_head(model) and not any(_has(model, norm) for norm in norms)
+    lacks_trunk = _may_have_head(model) and not any(norm in model.files.tensors for norm in norms)
     return lacks_trunk or model.architecture in _ASSISTANTS
 
 
@@ -95,7 +94,3 @@ def _may_have_head(model: LlamaModel) -> bool:
 
 def _layers(model: LlamaModel) -> int:
     return int(llama_cpp.llama_model_n_layer(model.handle))
-
-
-def _has(model: LlamaModel, tensor: str) -> bool:
-    return any(tensor in tensor_sizes(path) for path in model.files.descriptors)

@@ -9,13 +9,12 @@ from pathlib import Path
 
 import llama_cpp
 
-from killcord.backend.fitting import Fitter, Footprint, ModelFacts, Placement
+from killcord.backend.fitting import Fitter, Footprint, ModelFacts, Placement, added
 from killcord.backend.llama import devices, lazy_pool, pairing, params
 from killcord.backend.llama.files import ModelFiles
-from killcord.backend.llama.footprints import added, can_measure, footprints
+from killcord.backend.llama.footprints import can_measure, footprints
 from killcord.backend.llama.logs import captured_errors
 from killcord.backend.llama.model import LlamaModel, first_cause
-from killcord.backend.llama.native import tensor_sizes
 from killcord.backend.llama.shortlists import DeviceTopK
 from killcord.backend.protocol import CROWD, SHORTLIST
 from killcord.models.gguf_files import part_names
@@ -53,11 +52,8 @@ class Planned:
             if not has_a_use or pairing.is_only_a_head(model):
                 raise ModelError(f"{local.name} ({model.description}) neither generates text nor embeds it")
             self._guesser = self._find_guesser(model, helpers)
-            self._sizes = {
-                name: size for path in self._files.descriptors for name, size in tensor_sizes(path).items()
-            }
             # A position beyond a learnt table of them would abort the process.
-            is_stretchable = "position_embd.weight" not in self._sizes
+            is_stretchable = "position_embd.weight" not in self._files.tensors
             self.length = model.stretched_length(self.settings) if is_stretchable else model.context_length
             self._layers = model.layers
             self._fit(model)
@@ -157,10 +153,11 @@ class Planned:
 
     def _facts(self, model: LlamaModel) -> ModelFacts:
         dense, experts = [0] * model.layers, [0] * model.layers
-        for name, size in self._sizes.items():
+        sizes = self._files.tensors
+        for name, size in sizes.items():
             if (layer := re.match(r"blk\.(\d+)\.", name)) and int(layer[1]) < model.layers:
                 (experts if re.search(params.EXPERTS, name) else dense)[int(layer[1])] += size
-        dense[-1] += self._sizes.get("output.weight", self._sizes.get("token_embd.weight", 0))
+        dense[-1] += sizes.get("output.weight", sizes.get("token_embd.weight", 0))
         return ModelFacts(
             model.name,
             self.length,
@@ -227,7 +224,7 @@ class Planned:
         report: Report | None,
     ) -> LlamaModel:
         """It is small and runs often, so all of it goes on the device with the most room."""
-        settings = replace(self.settings, override_tensor=None, tensor_split=None)
+        settings = replace(self.settings, override_tensor=None)
         on_devices = placement is None or any(placement.layers)
         roomiest = sorted(self.devices, key=lambda device: device.memory.room)[-1:]
         wanted = params.model_params(settings, roomiest, None if on_devices else ())
